@@ -1,0 +1,203 @@
+//! Small Arrow helpers. Every schema made here has nullable fields and UTC microsecond times.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions, StringViewArray,
+    TimestampMicrosecondArray, UInt32Array, new_null_array,
+};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{
+    CastOptions, can_cast_types, cast_with_options, concat_batches, filter_record_batch, take_record_batch,
+};
+use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, UInt64Type};
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+
+use crate::error::Result;
+use crate::time::{Period, Time};
+
+pub const TEXT: DataType = DataType::Utf8View;
+
+/// Rows that are handled at a time: few enough to stay in the processor's cache.
+pub const CHUNK_ROWS: usize = 32_768;
+
+pub fn time_type() -> DataType {
+    DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
+}
+
+pub fn schema<N: Into<String>>(columns: impl IntoIterator<Item = (N, DataType)>) -> SchemaRef {
+    Arc::new(Schema::new(columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)).collect::<Vec<_>>()))
+}
+
+pub fn names_and_types(schema: &Schema) -> impl Iterator<Item = (String, DataType)> + '_ {
+    schema.fields().iter().map(|field| (field.name().clone(), field.data_type().clone()))
+}
+
+/// `base` with further columns after its own.
+pub fn extended<'a>(base: &Schema, more: impl IntoIterator<Item = (&'a str, DataType)>) -> SchemaRef {
+    schema(names_and_types(base).chain(more.into_iter().map(|(name, kind)| (name.to_owned(), kind))))
+}
+
+/// The name by which expressions know the column at `position`.
+pub fn positional(position: usize) -> String {
+    format!("c{position}")
+}
+
+pub fn positional_schema(types: impl IntoIterator<Item = DataType>) -> SchemaRef {
+    schema(types.into_iter().enumerate().map(|(position, kind)| (positional(position), kind)))
+}
+
+pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_new(schema.clone(), columns)?)
+}
+
+/// Rows from JSON objects whose times are microseconds.
+pub fn from_json(schema: &SchemaRef, rows: &[serde_json::Value]) -> Result<Vec<RecordBatch>> {
+    let mut decoder = arrow::json::ReaderBuilder::new(schema.clone()).build_decoder()?;
+    decoder.serialize(rows)?;
+    Ok(decoder.flush()?.into_iter().collect())
+}
+
+/// A batch whose columns are known by position only.
+pub fn unnamed(columns: Vec<ArrayRef>) -> Result<RecordBatch> {
+    batch(&positional_schema(columns.iter().map(|column| column.data_type().clone())), columns)
+}
+
+/// The columns of `schema`, taken from `rows` by name; a value that is not there, or has no such type, is NULL.
+pub fn conform(rows: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let columns = schema.fields().iter().map(|field| match rows.column_by_name(field.name()) {
+        Some(column) if can_cast_types(column.data_type(), field.data_type()) => {
+            Ok(arrow::compute::cast(column, field.data_type())?)
+        }
+        _ => Ok(new_null_array(field.data_type(), rows.num_rows())),
+    });
+    let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_>>()?, &options)?)
+}
+
+/// The columns of `schema`, taken from `rows` by position.
+pub fn retyped(rows: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    batch(
+        schema,
+        rows.columns()
+            .iter()
+            .zip(schema.fields())
+            .map(|(column, field)| cast_exactly(column, field.data_type()))
+            .collect::<Result<_>>()?,
+    )
+}
+
+/// A cast that fails where Arrow's default gives NULL.
+pub fn cast_exactly(column: &dyn Array, to: &DataType) -> Result<ArrayRef> {
+    Ok(cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })?)
+}
+
+pub fn concat(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<RecordBatch> {
+    Ok(concat_batches(schema, batches)?)
+}
+
+pub fn row_count(batches: &[RecordBatch]) -> usize {
+    batches.iter().map(RecordBatch::num_rows).sum()
+}
+
+pub fn chunks(rows: &RecordBatch) -> impl Iterator<Item = RecordBatch> + '_ {
+    (0..rows.num_rows()).step_by(CHUNK_ROWS).map(|start| rows.slice(start, CHUNK_ROWS.min(rows.num_rows() - start)))
+}
+
+pub fn mask(length: usize, test: impl FnMut(usize) -> bool) -> BooleanArray {
+    BooleanArray::new(BooleanBuffer::collect_bool(length, test), None)
+}
+
+/// The rows whose position passes `test`.
+pub fn keep(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<RecordBatch> {
+    Ok(filter_record_batch(rows, &mask(rows.num_rows(), test))?)
+}
+
+pub fn take(rows: &RecordBatch, positions: impl Into<UInt32Array>) -> Result<RecordBatch> {
+    Ok(take_record_batch(rows, &positions.into())?)
+}
+
+/// The rows at `positions`, which ascend and count through all of `batches`. There is at least one batch.
+pub fn pick(batches: &[RecordBatch], mut positions: &[usize]) -> Result<RecordBatch> {
+    let (mut picked, mut start) = (Vec::new(), 0);
+    for rows in batches {
+        let here = positions
+            .split_off(..positions.partition_point(|&position| position < start + rows.num_rows()))
+            .unwrap_or_default();
+        picked
+            .push(compacted(&take(rows, here.iter().map(|position| (position - start) as u32).collect::<Vec<_>>())?)?);
+        start += rows.num_rows();
+    }
+    concat(batches[0].schema_ref(), &picked)
+}
+
+pub fn integers(column: &ArrayRef) -> &[i64] {
+    column.as_primitive::<Int64Type>().values()
+}
+
+pub fn hashes(column: &ArrayRef) -> &[u64] {
+    column.as_primitive::<UInt64Type>().values()
+}
+
+pub fn micros(column: &ArrayRef) -> &[i64] {
+    column.as_primitive::<TimestampMicrosecondType>().values()
+}
+
+/// The least and greatest time of a column that has no NULLs.
+pub fn period_of(column: &ArrayRef) -> Option<Period> {
+    let (from, to) =
+        micros(column).iter().fold((i64::MAX, i64::MIN), |(from, to), &time| (from.min(time), to.max(time)));
+    (from <= to).then_some(Period { from: Time(from), to: Time(to) })
+}
+
+pub fn integer_column(values: impl Into<Int64Array>) -> ArrayRef {
+    Arc::new(values.into())
+}
+
+pub fn time_column(values: impl Into<TimestampMicrosecondArray>) -> ArrayRef {
+    Arc::new(values.into().with_timezone("UTC"))
+}
+
+pub fn text_column<S: AsRef<str>>(values: impl IntoIterator<Item = Option<S>>) -> ArrayRef {
+    Arc::new(values.into_iter().collect::<StringViewArray>())
+}
+
+/// Text chosen by position from a few `choices`, without copying it for each row.
+pub fn choice_column(choices: &[&str], picks: impl Iterator<Item = usize>) -> ArrayRef {
+    let choices = StringViewArray::from_iter_values(choices);
+    let picks = UInt32Array::from_iter_values(picks.map(|pick| pick as u32));
+    arrow::compute::take(&choices, &picks, None).expect("string views can be taken")
+}
+
+pub fn repeated_text(text: &str, length: usize) -> ArrayRef {
+    choice_column(&[text], std::iter::repeat_n(0, length))
+}
+
+/// One value as users read it; `None` for NULL.
+pub fn display(column: &dyn Array, row: usize) -> Option<String> {
+    let formatter = ArrayFormatter::try_new(column, &FormatOptions::new()).ok()?;
+    column.is_valid(row).then(|| formatter.value(row).try_to_string().unwrap_or_else(|error| error.to_string()))
+}
+
+/// Named values of one row as a JSON object of strings.
+pub fn display_row<'a>(columns: impl IntoIterator<Item = (&'a str, &'a ArrayRef)>, row: usize) -> String {
+    let fields = columns.into_iter().map(|(name, column)| (name.to_owned(), display(column, row).into()));
+    serde_json::Value::Object(fields.collect()).to_string()
+}
+
+/// Roughly the bytes that the rows' values take, not counting buffers shared with other rows.
+pub fn value_bytes(rows: &RecordBatch) -> usize {
+    let bytes = |column: &ArrayRef| match column.as_string_view_opt() {
+        Some(text) => text.len() * 16 + text.total_buffer_bytes_used(),
+        None => column.to_data().get_slice_memory_size().unwrap_or(0),
+    };
+    rows.columns().iter().map(bytes).sum()
+}
+
+/// The same rows, holding no text of other rows in memory.
+pub fn compacted(rows: &RecordBatch) -> Result<RecordBatch> {
+    let compact = |column: &ArrayRef| {
+        column.as_string_view_opt().map_or_else(|| column.clone(), |text| Arc::new(text.gc()) as ArrayRef)
+    };
+    batch(rows.schema_ref(), rows.columns().iter().map(compact).collect())
+}

@@ -1,0 +1,295 @@
+//! Parquet and Arrow IPC files. A large one is never held in memory whole.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_array};
+use arrow::buffer::NullBuffer;
+use arrow::datatypes::{DataType, TimeUnit};
+use arrow::error::ArrowError;
+use arrow::ipc::reader::{FileReader, StreamReader};
+use bytes::Bytes;
+use datafusion::datasource::file_format::parquet::{Int96Coercer, transform_schema_to_view};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::errors::ParquetError;
+use parquet::file::reader::{ChunkReader, Length};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::{Decoded, Next, Sink, Stop, Task, Tasks, converter, locate, unclaimed};
+use crate::columns::{self, CHUNK_ROWS};
+use crate::ingest::convert::{as_json, plain_name};
+use crate::ingest::discover::LandingFile;
+use crate::ingest::ledger::Position;
+use crate::pipeline::{Format, Source};
+
+const WHOLE_BYTES: u64 = 32 << 20;
+const TASK_ROWS: usize = 1 << 19;
+const TASK_BYTES: usize = 64 << 20;
+
+/// A file's bytes, for reading in any order from any thread.
+#[derive(Clone)]
+pub enum Content {
+    Memory(Bytes),
+    Disk(Arc<File>, u64),
+}
+
+impl Content {
+    /// With its checksum.
+    fn load(file: &LandingFile) -> io::Result<(Self, u64)> {
+        let (mut reader, mut bytes) = (file.open()?, Vec::with_capacity(file.size.min(WHOLE_BYTES) as usize));
+        if file.size <= WHOLE_BYTES {
+            reader.read_to_end(&mut bytes)?;
+            let checksum = xxh3_64(&bytes);
+            return Ok((Self::Memory(bytes.into()), checksum));
+        }
+        let (mut disk, mut hasher) = (file.local_path().map_or_else(tempfile::tempfile, File::open)?, Xxh3::new());
+        while (&mut reader).take(1 << 20).read_to_end(&mut bytes)? > 0 {
+            hasher.update(&bytes);
+            if file.is_remote() {
+                io::Write::write_all(&mut disk, &bytes)?;
+            }
+            bytes.clear();
+        }
+        Ok((Self::Disk(Arc::new(disk), file.size), hasher.digest()))
+    }
+
+    fn from(&self, start: u64) -> BufReader<Tail> {
+        BufReader::with_capacity(1024, Tail { content: self.clone(), at: start })
+    }
+}
+
+pub struct Tail {
+    content: Content,
+    at: u64,
+}
+
+impl Read for Tail {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = match &self.content {
+            Content::Memory(bytes) => bytes.get(self.at as usize..).unwrap_or_default().read(buffer)?,
+            Content::Disk(file, _) => std::os::unix::fs::FileExt::read_at(&**file, buffer, self.at)?,
+        };
+        self.at += read as u64;
+        Ok(read)
+    }
+}
+
+impl Seek for Tail {
+    fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
+        let at = match to {
+            io::SeekFrom::Start(at) => Some(at),
+            io::SeekFrom::End(by) => self.content.len().checked_add_signed(by),
+            io::SeekFrom::Current(by) => self.at.checked_add_signed(by),
+        };
+        self.at = at.ok_or(io::ErrorKind::UnexpectedEof)?;
+        Ok(self.at)
+    }
+}
+
+impl Length for Content {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Memory(bytes) => bytes.len() as u64,
+            Self::Disk(_, size) => *size,
+        }
+    }
+}
+
+impl ChunkReader for Content {
+    type T = BufReader<Tail>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        Ok(self.from(start))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        match self {
+            Self::Memory(bytes) => bytes.get_bytes(start, length),
+            Self::Disk(..) => {
+                let mut bytes = vec![0; length.min(self.len() as usize)];
+                self.from(start).read_exact(&mut bytes)?;
+                Ok(bytes.into())
+            }
+        }
+    }
+}
+
+impl From<ParquetError> for Stop {
+    fn from(error: ParquetError) -> Self {
+        match error {
+            ParquetError::External(cause) => cause
+                .downcast::<io::Error>()
+                .map_or_else(|other| Self::Undecodable(other.to_string()), |cause| (*cause).into()),
+            other => Self::Undecodable(other.to_string()),
+        }
+    }
+}
+
+impl From<ArrowError> for Stop {
+    fn from(error: ArrowError) -> Self {
+        match error {
+            ArrowError::IoError(_, cause) => cause.into(),
+            // Parquet's batch reader keeps only the text of a system error.
+            other if other.to_string().contains("(os error") => Self::Io(io::Error::other(other.to_string())),
+            other => Self::Undecodable(other.to_string()),
+        }
+    }
+}
+
+/// Reads text as views, and INT96 as microseconds, since nanoseconds wrap for far dates.
+fn metadata_of(content: &Content) -> Result<ArrowReaderMetadata, Stop> {
+    let plain = ArrowReaderMetadata::load(content, ArrowReaderOptions::new())?;
+    let coerced = Int96Coercer::new(plain.parquet_schema(), plain.schema(), &TimeUnit::Microsecond)
+        .with_timezone(Some("UTC".into()))
+        .coerce();
+    let schema = transform_schema_to_view(coerced.as_ref().unwrap_or(plain.schema()));
+    Ok(ArrowReaderMetadata::try_new(plain.metadata().clone(), ArrowReaderOptions::new().with_schema(schema.into()))?)
+}
+
+pub fn parquet_metadata(file: &LandingFile) -> Result<(Content, ArrowReaderMetadata), Stop> {
+    let (content, _) = Content::load(file)?;
+    Ok((content.clone(), metadata_of(&content)?))
+}
+
+type Batches = Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>> + Send>;
+
+fn batches_of(content: &Content) -> Result<Batches, Stop> {
+    Ok(match content.get_bytes(0, 6).is_ok_and(|magic| magic == "ARROW1") {
+        true => Box::new(FileReader::try_new(content.from(0), None)?),
+        false => Box::new(StreamReader::try_new(content.from(0), None)?),
+    })
+}
+
+pub fn arrow_batches(file: &LandingFile) -> Result<Batches, Stop> {
+    batches_of(&Content::load(file)?.0)
+}
+
+pub fn open(source: &Arc<Source>, file: &LandingFile, format: Format, from: Position) -> Result<Box<dyn Tasks>, Stop> {
+    let (content, checksum) = Content::load(file)?;
+    if from.offset > 0 && checksum != from.checksum {
+        return Err(Stop::Rewritten);
+    }
+    let (source, at) = (source.clone(), Position { checksum, ..from });
+    Ok(match format {
+        Format::Parquet => Box::new(ParquetTasks { source, metadata: metadata_of(&content)?, content, at }),
+        _ => Box::new(ArrowTasks { source, batches: batches_of(&content)?, skip: at.offset as usize, at }),
+    })
+}
+
+struct ParquetTasks {
+    source: Arc<Source>,
+    content: Content,
+    metadata: ArrowReaderMetadata,
+    at: Position,
+}
+
+impl Tasks for ParquetTasks {
+    fn next(&mut self) -> Result<Next, Stop> {
+        let mut skip = self.at.offset as usize;
+        for (index, group) in self.metadata.metadata().row_groups().iter().enumerate() {
+            let rows = group.num_rows().max(0) as usize;
+            if skip >= rows {
+                skip -= rows;
+                continue;
+            }
+            let tasks = rows.div_ceil(TASK_ROWS).max((group.total_byte_size().max(0) as usize).div_ceil(TASK_BYTES));
+            let length = rows.div_ceil(tasks).min(rows - skip);
+            self.at.offset += length as u64;
+            let (source, content, metadata) = (self.source.clone(), self.content.clone(), self.metadata.clone());
+            let decode = move |sink: &mut Sink<'_>| {
+                let names: Vec<_> = metadata.schema().fields().iter().map(|field| field.name().clone()).collect();
+                let wanted: Vec<_> =
+                    source.columns.iter().filter_map(|column| locate(column, &names)).map(|(at, _)| at).collect();
+                // If every row is bound for the quarantine, it keeps all their columns for a requeue.
+                let lacks_required =
+                    source.columns.iter().any(|column| column.required && locate(column, &names).is_none());
+                let projection = if lacks_required {
+                    ProjectionMask::all()
+                } else {
+                    ProjectionMask::roots(metadata.parquet_schema(), wanted)
+                };
+                let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(content, metadata)
+                    .with_projection(projection)
+                    .with_batch_size(CHUNK_ROWS);
+                let reader = reader.with_row_groups(vec![index]);
+                let mut reader =
+                    if length == rows { reader } else { reader.with_offset(skip).with_limit(length) }.build()?;
+                reader.try_for_each(|rows| decode_typed(&source, &rows?, &names, sink))
+            };
+            return Ok(Next::Task(Task { decode: Box::new(decode), reaches: self.at }));
+        }
+        Ok(Next::End)
+    }
+}
+
+struct ArrowTasks {
+    source: Arc<Source>,
+    batches: Batches,
+    skip: usize,
+    at: Position,
+}
+
+impl Tasks for ArrowTasks {
+    fn next(&mut self) -> Result<Next, Stop> {
+        while let Some(rows) = self.batches.next().transpose()? {
+            let skipped = self.skip.min(rows.num_rows());
+            self.skip -= skipped;
+            if skipped < rows.num_rows() {
+                let (source, rows) = (self.source.clone(), rows.slice(skipped, rows.num_rows() - skipped));
+                self.at.offset += rows.num_rows() as u64;
+                return Ok(Next::Task(Task {
+                    decode: Box::new(move |sink| typed_rows(&source, &rows, sink)),
+                    reaches: self.at,
+                }));
+            }
+        }
+        Ok(Next::End)
+    }
+}
+
+/// Decodes rows that are already in Arrow's form.
+pub fn typed_rows(source: &Source, rows: &RecordBatch, sink: &mut Sink<'_>) -> Result<(), Stop> {
+    let names: Vec<_> = rows.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
+    columns::chunks(rows).try_for_each(|rows| decode_typed(source, &rows, &names, sink))
+}
+
+/// The value at a dotted `path` inside a struct column.
+fn descend(column: &ArrayRef, path: &str) -> Option<ArrayRef> {
+    let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
+    let outer = column.as_struct_opt()?;
+    let inner = outer.column(outer.fields().iter().position(|field| plain_name(field.name()) == plain_name(name))?);
+    let nulls = NullBuffer::union(outer.nulls(), inner.nulls()).filter(|_| *inner.data_type() != DataType::Null);
+    let inner = make_array(inner.to_data().into_builder().nulls(nulls).build().ok()?);
+    rest.map_or(Some(inner.clone()), |rest| descend(&inner, rest))
+}
+
+/// `names` are those of all the file's columns, of which `rows` has some.
+fn decode_typed(source: &Source, rows: &RecordBatch, names: &[String], sink: &mut Sink<'_>) -> Result<(), Stop> {
+    let converted = source.columns.iter().map(|column| {
+        let found = locate(column, names).and_then(|(at, path)| {
+            let outer = rows.column_by_name(&names[at])?;
+            path.map_or(Some(outer.clone()), |path| descend(outer, path))
+        });
+        found.map(|array| converter(source, column, false).array(&array, &column.kind)).transpose()
+    });
+    let original = |row: usize| {
+        let value = |column: &ArrayRef| {
+            as_json(&column.slice(row, 1)).ok().and_then(|mut json| json.pop()?).unwrap_or("null".into())
+        };
+        let fields = rows.schema_ref().fields().iter().zip(rows.columns());
+        let fields: Vec<_> = fields
+            .map(|(field, column)| format!("{}:{}", serde_json::Value::from(field.name().as_str()), value(column)))
+            .collect();
+        (format!("{{{}}}", fields.join(",")), None)
+    };
+    let columns = converted.collect::<crate::error::Result<_>>()?;
+    sink(Decoded {
+        rows: rows.num_rows(),
+        columns,
+        malformed: Vec::new(),
+        unclaimed: unclaimed(source, names),
+        original: &original,
+    })
+}

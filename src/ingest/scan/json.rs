@@ -1,0 +1,188 @@
+//! The top level of JSON objects. Numbers keep their digits; escapes and nested values go to serde_json.
+
+use std::borrow::Cow;
+
+use serde::de::IgnoredAny;
+
+use super::{Cell, find};
+
+pub const MAX_DEPTH: usize = 128;
+
+/// What is wrong with a record.
+pub type Fault = &'static str;
+
+const NOT_JSON: Fault = "the record is not a whole JSON object";
+const TOO_DEEP: Fault = "the record is nested deeper than the limit of 128 levels";
+
+#[inline]
+fn skip_space(bytes: &[u8], mut at: usize) -> usize {
+    while bytes.get(at).is_some_and(|byte| *byte <= b' ') {
+        at += 1;
+    }
+    at
+}
+
+/// The start of the next record: past space, and the brackets and commas of an array of records.
+pub fn next_record(bytes: &[u8], from: usize) -> usize {
+    from + bytes[from..].iter().take_while(|byte| **byte <= b' ' || b"[],".contains(byte)).count()
+}
+
+/// The position after the string that opens at `open`, or of the line end that cuts it short.
+fn string_end(bytes: &[u8], open: usize) -> Option<usize> {
+    let mut at = open + 1;
+    loop {
+        at = find(bytes, at.min(bytes.len()), [b'"', b'\\', b'\n']);
+        match bytes.get(at)? {
+            b'"' => return Some(at + 1),
+            b'\n' => return Some(at),
+            _ => at += 2,
+        }
+    }
+}
+
+#[inline]
+fn string(text: &str, open: usize) -> Result<(Cow<'_, str>, usize), Fault> {
+    let bytes = text.as_bytes();
+    let stop = find(bytes, open + 1, [b'"', b'\\']);
+    if bytes.get(stop) == Some(&b'"') {
+        return Ok((text[open + 1..stop].into(), stop + 1));
+    }
+    let end = string_end(bytes, open).ok_or(NOT_JSON)?;
+    Ok((serde_json::from_str::<String>(&text[open..end]).map_err(|_| "a string has a bad escape")?.into(), end))
+}
+
+#[inline]
+fn value(text: &str, at: usize) -> Result<(Cell<'_>, usize), Fault> {
+    let bytes = text.as_bytes();
+    match bytes.get(at).ok_or(NOT_JSON)? {
+        b'"' => string(text, at).map(|(text, end)| (Cell::Text(text), end)),
+        b'{' | b'[' => {
+            let mut nested = serde_json::Deserializer::from_str(&text[at..]).into_iter::<IgnoredAny>();
+            nested.next().and_then(Result::ok).ok_or(NOT_JSON)?;
+            let end = at + nested.byte_offset();
+            if end - at > 2 * MAX_DEPTH && depth(&bytes[at..end]) >= MAX_DEPTH {
+                Err(TOO_DEEP)
+            } else {
+                Ok((Cell::Literal(&text[at..end]), end))
+            }
+        }
+        _ => {
+            let digits = bytes[at..]
+                .iter()
+                .take_while(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'e' | b'E'))
+                .count();
+            if digits > 0 && bytes[at + digits - 1].is_ascii_digit() {
+                return Ok((Cell::Literal(&text[at..at + digits]), at + digits));
+            }
+            // Python writes the last three.
+            let word = ["null", "true", "false", "NaN", "Infinity", "-Infinity"]
+                .into_iter()
+                .find(|word| text[at..].starts_with(word));
+            word.map(|word| (if word == "null" { Cell::Null } else { Cell::Literal(word) }, at + word.len()))
+                .ok_or(NOT_JSON)
+        }
+    }
+}
+
+fn depth(bytes: &[u8]) -> usize {
+    let (mut at, mut depth, mut deepest) = (0, 0usize, 0);
+    while let Some(byte) = bytes.get(at) {
+        at = if *byte == b'"' { string_end(bytes, at).unwrap_or(bytes.len()) } else { at + 1 };
+        depth = (depth + usize::from(b"{[".contains(byte))).saturating_sub(usize::from(b"}]".contains(byte)));
+        deepest = deepest.max(depth);
+    }
+    deepest
+}
+
+/// Calls `item` at each member between `brackets`, the first of which is at `from`, and returns the position after them.
+#[inline]
+fn members(
+    text: &str,
+    from: usize,
+    brackets: [u8; 2],
+    mut item: impl FnMut(usize) -> Result<usize, Fault>,
+) -> Result<usize, Fault> {
+    let bytes = text.as_bytes();
+    if bytes.get(from) != Some(&brackets[0]) {
+        return Err(NOT_JSON);
+    }
+    let mut at = skip_space(bytes, from + 1);
+    while bytes.get(at) != Some(&brackets[1]) {
+        at = skip_space(bytes, item(at)?);
+        match bytes.get(at) {
+            Some(b',') => at = skip_space(bytes, at + 1),
+            Some(byte) if *byte == brackets[1] => {}
+            _ => return Err(NOT_JSON),
+        }
+    }
+    Ok(at + 1)
+}
+
+/// Gives `field` each name and value of the object at `from`, and returns the position after it.
+#[inline]
+pub fn object<'a>(text: &'a str, from: usize, mut field: impl FnMut(&str, Cell<'a>)) -> Result<usize, Fault> {
+    let bytes = text.as_bytes();
+    members(text, from, *b"{}", |at| {
+        let (name, at) = if bytes.get(at) == Some(&b'"') { string(text, at)? } else { return Err(NOT_JSON) };
+        let colon = skip_space(bytes, at);
+        let (cell, end) = if bytes.get(colon) == Some(&b':') {
+            value(text, skip_space(bytes, colon + 1))?
+        } else {
+            return Err(NOT_JSON);
+        };
+        field(&name, cell);
+        Ok(end)
+    })
+}
+
+/// Gives `item` each value of the array at `from`, and returns the position after it.
+pub fn array<'a>(text: &'a str, from: usize, mut item: impl FnMut(Cell<'a>)) -> Result<usize, Fault> {
+    members(text, from, *b"[]", |at| value(text, at).map(|(cell, end)| (item(cell), end).1))
+}
+
+/// Where the record at `from` ends, by its brackets alone; `None` if it goes on past `bytes`. A
+/// damaged one ends where another plainly starts: at `}{`, or at a `{` indented as its own is.
+pub fn record_end(bytes: &[u8], from: usize) -> Option<usize> {
+    let indent = |at: usize| {
+        let spaces = bytes[..at].iter().rev().take_while(|byte| b" \t".contains(byte)).count();
+        bytes[..at - spaces].last().is_none_or(|byte| *byte == b'\n').then_some(spaces)
+    };
+    if bytes[from] != b'{' {
+        return Some(find(bytes, from, [b'{', b'\n'])).filter(|end| *end < bytes.len());
+    }
+    let (own_indent, mut at, mut depth) = (indent(from), from + 1, 1usize);
+    loop {
+        at = find(bytes, at, [b'"', b'{', b'}']);
+        match bytes.get(at)? {
+            b'"' => at = string_end(bytes, at)?,
+            b'}' if depth == 1 => return Some(at + 1),
+            b'}' => (at, depth) = (at + 1, depth - 1),
+            _ if bytes[at - 1] == b'}'
+                || own_indent.is_some() && indent(at) == own_indent && !is_whole(&bytes[from..])? =>
+            {
+                return Some(at);
+            }
+            _ => (at, depth) = (at + 1, depth + 1),
+        }
+    }
+}
+
+/// Whether `bytes` start with valid JSON; `None` if they end too soon to tell.
+fn is_whole(bytes: &[u8]) -> Option<bool> {
+    match serde_json::Deserializer::from_slice(bytes).into_iter::<IgnoredAny>().next()? {
+        Err(error) if error.is_eof() => None,
+        parsed => Some(parsed.is_ok()),
+    }
+}
+
+/// The length of the longest prefix of `bytes` that is whole records, however they lie on lines.
+pub fn whole_records(bytes: &[u8]) -> usize {
+    let mut whole = 0;
+    loop {
+        let start = next_record(bytes, whole);
+        match if start == bytes.len() { None } else { record_end(bytes, start) } {
+            Some(end) => whole = end,
+            None => return if start == bytes.len() { start } else { whole },
+        }
+    }
+}

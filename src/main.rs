@@ -1,0 +1,10 @@
+//! The `latecomer` command: a thin layer of arguments and printing over the library.
+
+mod cli;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,155 @@
+//! Brings a view's inputs to its operator, on all cores, and takes its results away. Rows that are
+//! too late, or that an expression fails on, are set aside here and nowhere else.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use arrow::array::{Array, RecordBatch};
+use rayon::prelude::*;
+
+use super::changes::{Changes, Kind, state, state_column};
+use super::{Advance, Context};
+use crate::columns::{self, integers, keep, micros};
+use crate::error::Result;
+use crate::pipeline::{Branch, Failure, Operator, Origin, View};
+use crate::time::{Span, Time};
+
+/// The changes of each origin in one batch: its declared columns, then their metadata.
+pub type Flow = HashMap<Origin, Changes>;
+
+#[derive(Default)]
+pub struct SetAside {
+    /// Each event's source, and its number in the log. One may be listed more than once.
+    pub too_late: Vec<(usize, i64)>,
+    /// With the input that the row came from, if it failed before the operator.
+    pub failures: Vec<(Option<Origin>, Failure)>,
+}
+
+pub struct Feeder<'a> {
+    pub context: Context<'a>,
+    pub view: &'a View,
+    pub marks: Advance,
+    inputs: &'a Flow,
+    set_aside: Mutex<SetAside>,
+}
+
+impl<'a> Feeder<'a> {
+    pub fn new(context: Context<'a>, view: &'a View, marks: Advance, inputs: &'a Flow) -> Self {
+        Self { context, view, marks, inputs, set_aside: Mutex::default() }
+    }
+
+    pub fn finish(self) -> SetAside {
+        self.set_aside.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Folds one kind of change to one input into an accumulator for each thread.
+    pub fn fold<T: Send>(
+        &self,
+        input: usize,
+        kind: Kind,
+        start: impl Fn() -> Result<T> + Sync,
+        add: impl Fn(&mut T, RecordBatch) -> Result<()> + Sync,
+    ) -> Result<Vec<T>> {
+        // To an operator that looks at states, a row that became final is one removed and one added.
+        let sees_states = match &self.view.operator {
+            Operator::Map => false,
+            Operator::Window(window) => window.inherits_state,
+            Operator::Join(_) => true,
+        };
+        let mut streams = Vec::new();
+        for branch in &self.view.inputs[input].branches {
+            for origin_kind in [kind].into_iter().chain(sees_states.then_some(Kind::Finalized)) {
+                let rows =
+                    self.inputs.get(&branch.from).map(|changes| changes.rows(origin_kind).batches()).transpose()?;
+                streams.push(rows.into_iter().flatten().map(move |rows| (branch, origin_kind, rows)));
+            }
+        }
+        let folded = streams.into_iter().flatten().par_bridge().try_fold(
+            || None,
+            |accumulator: Option<T>, (branch, origin_kind, rows)| -> Result<_> {
+                let mut accumulator = accumulator.map_or_else(&start, Ok)?;
+                let (rows, mut failures) =
+                    (self.starting_columns(branch, &rows?, kind == Kind::Removed && origin_kind != kind)?, Vec::new());
+                branch.steps.apply(rows, self.context.tx.seed, &mut failures, &mut |rows| {
+                    add(&mut accumulator, self.admit(input, branch, rows)?)
+                })?;
+                self.report(Some(branch.from), origin_kind == Kind::Added, failures);
+                Ok(Some(accumulator))
+            },
+        );
+        folded.filter_map(Result::transpose).collect()
+    }
+
+    /// One kind of change to one input, whole.
+    pub fn collect(&self, input: usize, kind: Kind) -> Result<Vec<RecordBatch>> {
+        let collected = self.fold(
+            input,
+            kind,
+            || Ok(Vec::new()),
+            |all, rows| {
+                all.push(rows);
+                Ok(())
+            },
+        );
+        Ok(collected?.concat())
+    }
+
+    fn starting_columns(&self, branch: &Branch, rows: &RecordBatch, as_on_time: bool) -> Result<RecordBatch> {
+        let key = self.context.pipeline.schema_of(branch.from).fields().len();
+        let mut picked: Vec<_> =
+            branch.columns.iter().copied().chain(key..key + 4).map(|column| rows.column(column).clone()).collect();
+        if as_on_time {
+            picked[branch.columns.len() + 3] = state_column(std::iter::repeat_n(state::ON_TIME, rows.num_rows()));
+        }
+        columns::unnamed(picked)
+    }
+
+    /// Without the rows whose results were final before the batch. From a view those can only be
+    /// corrections, and reconcile recomputes what they touch.
+    fn admit(&self, side: usize, branch: &Branch, rows: RecordBatch) -> Result<RecordBatch> {
+        let input = &self.view.inputs[side];
+        let earliest = match (branch.from, &self.view.operator) {
+            (Origin::View(_), Operator::Map) => return Ok(rows),
+            (Origin::View(_), _) => {
+                self.marks.before.settled - self.view.join().map_or(Span::ZERO, |join| join.wait(side))
+            }
+            (Origin::Source(_), _) => self.marks.before.settled,
+        };
+        let column = rows.column(input.time);
+        let times = micros(column);
+        if times.iter().fold(i64::MAX, |least, &time| least.min(time)) >= earliest.0 {
+            return Ok(rows);
+        }
+        let is_refused = |row: usize| Time(times[row]) < earliest && column.is_valid(row);
+        if let Origin::Source(source) = branch.from {
+            let numbers = integers(rows.column(input.types.len() + 1));
+            let refused: Vec<_> =
+                (0..rows.num_rows()).filter(|&row| is_refused(row)).map(|row| (source, numbers[row])).collect();
+            self.set_aside.lock().unwrap_or_else(PoisonError::into_inner).too_late.extend(refused);
+        }
+        keep(&rows, |row| !is_refused(row))
+    }
+
+    /// A row is listed when it is added. It fails again when it is removed, which is no news.
+    pub fn report(&self, origin: Option<Origin>, is_news: bool, failures: Vec<Failure>) {
+        if is_news && !failures.is_empty() {
+            self.set_aside
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .failures
+                .extend(failures.into_iter().map(|failure| (origin, failure)));
+        }
+    }
+
+    /// Puts the operator's rows through the view's last steps.
+    pub fn emit(&self, changes: &Changes, kind: Kind, rows: RecordBatch) -> Result<()> {
+        let mut failures = Vec::new();
+        for rows in columns::chunks(&rows) {
+            self.view
+                .finish
+                .apply(rows, self.context.tx.seed, &mut failures, &mut |rows| changes.rows(kind).push(rows))?;
+        }
+        self.report(None, kind == Kind::Added, failures);
+        Ok(())
+    }
+}

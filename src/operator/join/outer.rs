@@ -1,0 +1,121 @@
+//! An outer side's rows that have no partner. They wait unseen until their deadline, are ON_TIME until
+//! the allowed lateness has passed too, and are then FINAL. Each stage has its own timeline, so the
+//! watermark reads only the rows that it passes.
+
+use arrow::array::RecordBatch;
+use hashbrown::HashSet;
+
+use super::Paired;
+use super::pairs::Flags;
+use super::side::{Delta, Keyed, Layout};
+use crate::columns::{self, keep, micros};
+use crate::error::Result;
+use crate::operator::Feeder;
+use crate::operator::changes::{Changes, Kind, keys, state, state_at, state_column, states};
+use crate::state::{Marks, Timeline};
+use crate::time::Period;
+
+pub struct Outer<'a> {
+    pub feeder: &'a Feeder<'a>,
+    pub layout: &'a Layout,
+    pub changes: &'a Changes,
+}
+
+impl Outer<'_> {
+    /// The rows that are at one of `stages` by `marks`. EARLY here means not yet shown.
+    fn at_stage(&self, rows: &RecordBatch, marks: Marks, stages: &[i8]) -> Result<RecordBatch> {
+        let deadlines = micros(rows.column(self.layout.width + 2));
+        keep(rows, |row| stages.contains(&state_at(deadlines[row], marks)))
+    }
+
+    /// The rows that stopped being unmatched in this batch, and those that started. The first may
+    /// also hold rows that were matched already, if they were not yet shown.
+    pub fn transitions(
+        &self,
+        delta: &Delta,
+        kept: &Keyed,
+        [before, after]: [&Paired; 2],
+        has_kept_partner: impl Fn(&Keyed) -> Result<Flags>,
+    ) -> Result<(RecordBatch, RecordBatch)> {
+        let deadlines = micros(kept.rows.column(self.layout.width + 2));
+        let stage = |row: usize| state_at(deadlines[row], self.feeder.marks.before);
+        let gained = |row: usize| after.kept.get(row) && !before.kept.get(row);
+        let lost = |row: usize| before.kept.get(row) && !after.kept.get(row);
+        // What was final before the batch is for reconcile to change.
+        let is_doubtful =
+            |row: usize| stage(row) != state::FINAL && (lost(row) || gained(row) && stage(row) == state::ON_TIME);
+        let doubtful: Vec<_> = (0..deadlines.len()).filter(|&row| is_doubtful(row)).map(|row| row as u32).collect();
+        let partnered = has_kept_partner(
+            &self.layout.keyed(columns::take(&kept.rows, doubtful.clone())?, self.feeder.context.tx.seed)?,
+        )?;
+        let mut steady = vec![false; deadlines.len()];
+        doubtful.iter().enumerate().for_each(|(at, &row)| steady[row as usize] = partnered.get(at));
+
+        let changed = |delta: &Keyed, paired: &Paired, crossed: &dyn Fn(usize) -> bool| {
+            let kept = keep(&kept.rows, |row| crossed(row) && !steady[row] && stage(row) != state::FINAL)?;
+            columns::concat(&self.layout.schema, &[keep(&delta.rows, |row| !paired.delta.get(row))?, kept])
+        };
+        Ok((changed(&delta.removed, before, &gained)?, changed(&delta.added, after, &lost)?))
+    }
+
+    fn emit(&self, kind: Kind, rows: &RecordBatch, marks: Marks) -> Result<()> {
+        let (rows, width) = (self.at_stage(rows, marks, &[state::ON_TIME, state::FINAL])?, self.layout.width);
+        let mut shown = rows.columns().to_vec();
+        shown[width + 3] = state_column(
+            micros(&shown[width + 2])
+                .iter()
+                .zip(states(&shown[width + 3]))
+                .map(|(&deadline, &own)| state_at(deadline, marks).min(own)),
+        );
+        self.feeder.emit(
+            self.changes,
+            kind,
+            self.layout.padded(&columns::unnamed(shown)?, self.feeder.context.tx.seed)?,
+        )
+    }
+
+    pub fn step(
+        &self,
+        (waiting, overdue): (&mut Timeline, &mut Timeline),
+        matched: &RecordBatch,
+        unmatched: &RecordBatch,
+    ) -> Result<()> {
+        let (tx, marks, shape) = (self.feeder.context.tx, self.feeder.marks, &self.layout.timeline);
+        self.emit(Kind::Removed, matched, marks.before)?;
+        self.emit(Kind::Added, unmatched, marks.after)?;
+
+        // Of the rows that the watermark passes, those that this batch has dealt with already.
+        let passed = |stage: i8| -> Result<HashSet<_>> {
+            let rows =
+                self.at_stage(&self.at_stage(matched, marks.before, &[stage])?, marks.after, &[stage + 1, stage + 2])?;
+            Ok(keys(&rows, shape.key).collect())
+        };
+        let without = |rows: &RecordBatch, gone: &HashSet<_>| {
+            let stays: Vec<_> = keys(rows, shape.key).map(|key| !gone.contains(&key)).collect();
+            keep(rows, |row| stays[row])
+        };
+        let follow = |timeline: &mut Timeline, stage: i8| {
+            let removals = shape.removals_of(&self.at_stage(matched, marks.before, &[stage])?)?;
+            timeline.change(tx, shape, &[removals], &[self.at_stage(unmatched, marks.after, &[stage])?])
+        };
+
+        if let Some(period) = Period::until(marks.before.settled, marks.after.settled) {
+            let gone = passed(state::ON_TIME)?;
+            overdue.read(&tx.objects, shape, period, |rows| {
+                self.emit(Kind::Finalized, &without(&rows, &gone)?, marks.after)
+            })?;
+        }
+        overdue.expire(marks.after.settled);
+        follow(overdue, state::ON_TIME)?;
+        if let Some(period) = Period::until(marks.before.closed, marks.after.closed) {
+            let gone = passed(state::EARLY)?;
+            waiting.read(&tx.objects, shape, period, |rows| {
+                let rows = without(&rows, &gone)?;
+                self.emit(Kind::Added, &rows, marks.after)?;
+                overdue.change(tx, shape, &[], &[rows])
+            })?;
+        }
+        waiting.expire(marks.after.closed);
+        follow(waiting, state::EARLY)
+    }
+}

@@ -1,0 +1,303 @@
+//! The row-by-row part of a view: filters, projections and hops. They run on batches for streaming,
+//! or become a DataFusion plan for reconcile. Either way a row that an expression fails on is left
+//! out alone, and the columns after a row's values pass through.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{concat, filter_record_batch, take_arrays};
+use arrow::datatypes::DataType;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{Column, DFSchema, UnnestOptions};
+use datafusion::execution::context::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder, lit};
+use datafusion::physical_expr::PhysicalExpr;
+
+use crate::columns::{
+    self, CHUNK_ROWS, integer_column, mask, micros, positional, positional_schema, time_column, unnamed,
+};
+use crate::error::Result;
+use crate::hash::Hashes;
+use crate::sql::{Half, WindowCall, Windows, at, function, project, row_hash};
+
+/// The columns that an expression may use, by position.
+pub struct Scope {
+    pub schema: DFSchema,
+}
+
+impl Scope {
+    pub fn new(types: &[DataType]) -> Result<Self> {
+        Ok(Self { schema: DFSchema::try_from(positional_schema(types.iter().cloned()))? })
+    }
+
+    /// `label` is the expression as the user would know it.
+    pub fn compile(&self, session: &SessionState, logical: Expr, label: String) -> Result<Scalar> {
+        let physical = session.create_physical_expr(logical.clone(), &self.schema)?;
+        Ok(Scalar { kind: physical.data_type(self.schema.as_arrow())?, logical, physical, label })
+    }
+}
+
+#[derive(Clone)]
+pub struct Scalar {
+    logical: Expr,
+    physical: Arc<dyn PhysicalExpr>,
+    pub kind: DataType,
+    pub label: String,
+}
+
+/// By meaning only: views are compared by how they print.
+impl fmt::Debug for Scalar {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.logical.fmt(out)
+    }
+}
+
+/// A row that an expression failed on.
+pub struct Failure {
+    pub cause: String,
+    pub expression: String,
+    /// The values that the expression took, as a JSON array.
+    pub values: String,
+    /// The low half of the row's key, which for an event is its number in the log.
+    pub key: i64,
+}
+
+/// The rows that an expression failed on, each with the cause.
+type Faults = Vec<(usize, String)>;
+
+impl Scalar {
+    pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
+        Ok(self.physical.evaluate(rows)?.into_array(rows.num_rows())?)
+    }
+
+    /// NULL where it fails. Halving finds those rows, so a clean batch is evaluated once.
+    fn attempt(&self, rows: &RecordBatch) -> Result<(ArrayRef, Faults)> {
+        let (mut pending, mut values, mut faults) = (vec![(0, rows.num_rows())], Vec::new(), Faults::new());
+        while let Some((start, length)) = pending.pop() {
+            match self.evaluate(&rows.slice(start, length)) {
+                Ok(computed) => values.push(computed),
+                Err(_) if length > 1 => {
+                    pending.extend([(start + length / 2, length - length / 2), (start, length / 2)])
+                }
+                Err(cause) => {
+                    values.push(new_null_array(&self.kind, length));
+                    faults.extend((length == 1).then(|| (start, cause.to_string().replace("Arrow error: ", ""))));
+                }
+            }
+        }
+        Ok((concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>())?, faults))
+    }
+
+    /// The column that it is, if it is just one.
+    pub fn column(&self) -> Option<usize> {
+        self.logical.try_as_col()?.name[1..].parse().ok()
+    }
+
+    fn used_columns(&self) -> Vec<usize> {
+        let mut used: Vec<_> =
+            self.logical.column_refs().iter().filter_map(|column| column.name[1..].parse().ok()).collect();
+        used.sort_unstable();
+        used
+    }
+
+    fn failure(&self, rows: &RecordBatch, key: usize, (row, cause): (usize, String)) -> Failure {
+        let values: serde_json::Value =
+            self.used_columns().into_iter().map(|column| columns::display(rows.column(column), row)).collect();
+        Failure {
+            cause,
+            expression: self.label.clone(),
+            values: values.to_string(),
+            key: columns::integers(rows.column(key + 1))[row],
+        }
+    }
+
+    fn can_fail(&self) -> bool {
+        let is_safe = |expr: &Expr| match expr {
+            Expr::Column(_)
+            | Expr::Literal(..)
+            | Expr::IsNull(_)
+            | Expr::IsNotNull(_)
+            | Expr::Not(_)
+            | Expr::Case(_)
+            | Expr::InList(_) => true,
+            Expr::BinaryExpr(binary) => {
+                binary.op.is_logic_operator() || binary.op.swap().is_some_and(|op| op.negate().is_some())
+            }
+            other => WindowCall::of(other).is_some(),
+        };
+        self.logical.exists(|expr| Ok(!is_safe(expr))).unwrap_or(true)
+    }
+
+    /// A call that never fails, however DataFusion moves it: the value or NULL, or else whether there is a value.
+    fn planned(&self, whether: bool) -> Expr {
+        if !self.can_fail() {
+            return if whether { lit(true) } else { self.logical.clone() };
+        }
+        let (scalar, mut used) = (self.clone(), self.used_columns());
+        used.extend(used.is_empty().then_some(0));
+        let (verb, returns) = if whether { ("succeeds", DataType::Boolean) } else { ("attempt", self.kind.clone()) };
+        function(
+            format!("{verb}[{}]", self.logical),
+            returns,
+            used.iter().copied().map(at).collect(),
+            move |arguments| {
+                let length = arguments[0].len();
+                let mut columns = vec![Arc::new(NullArray::new(length)) as ArrayRef; used[used.len() - 1] + 1];
+                used.iter().zip(arguments).for_each(|(&position, argument)| columns[position] = argument.clone());
+                let (values, faults) = scalar.attempt(&unnamed(columns)?)?;
+                Ok(if whether { Arc::new(without(length, &faults)) } else { values })
+            },
+        )
+    }
+}
+
+fn without(length: usize, faults: &Faults) -> BooleanArray {
+    let mut faulty = faults.iter().map(|(row, _)| *row).peekable();
+    mask(length, |row| faulty.next_if_eq(&row).is_none())
+}
+
+/// Tests joined by AND. A row that one of them rejects is no error for another, whatever their order.
+#[derive(Clone, Debug, Default)]
+pub struct Condition(pub Vec<Scalar>);
+
+impl Condition {
+    /// Which rows pass. Their key starts at column `key`.
+    pub fn test(&self, rows: &RecordBatch, key: usize, failures: &mut Vec<Failure>) -> Result<BooleanArray> {
+        let (mut passing, mut unrejected) =
+            (BooleanBuffer::new_set(rows.num_rows()), BooleanBuffer::new_set(rows.num_rows()));
+        let mut failed = Vec::new();
+        for test in &self.0 {
+            let (verdicts, faults) = test.attempt(rows)?;
+            let verdicts = arrow::compute::cast(&verdicts, &DataType::Boolean)?;
+            let passed = verdicts.nulls().map_or_else(
+                || verdicts.as_boolean().values().clone(),
+                |known| known.inner() & verdicts.as_boolean().values(),
+            );
+            passing = &passing & &passed;
+            unrejected = &unrejected
+                & &if faults.is_empty() { passed } else { &passed | &!without(rows.num_rows(), &faults).values() };
+            failed.extend(faults.into_iter().map(|fault| (test, fault)));
+        }
+        failed.retain(|(_, (row, _))| unrejected.value(*row));
+        failures.extend(once_each(failed, rows, key));
+        Ok(BooleanArray::new(passing, None))
+    }
+
+    pub fn planned(&self) -> Option<Expr> {
+        self.0.iter().map(|test| test.planned(false)).reduce(Expr::and)
+    }
+}
+
+fn once_each(mut failed: Vec<(&Scalar, (usize, String))>, rows: &RecordBatch, key: usize) -> Vec<Failure> {
+    failed.sort_by_key(|(_, (row, _))| *row);
+    failed.dedup_by_key(|(_, (row, _))| *row);
+    failed.into_iter().map(|(scalar, fault)| scalar.failure(rows, key, fault)).collect()
+}
+
+#[derive(Clone, Debug)]
+pub enum Step {
+    Filter(Condition),
+    Project(Vec<Scalar>),
+    /// Copies each row for every window that this column's time is in, with the window's start there.
+    Hop(usize, Windows),
+    /// Keeps the keys of a UNION's branches apart.
+    Tag(i64),
+}
+
+/// Each step with the number of values in the rows it takes; their key comes next.
+#[derive(Clone, Debug, Default)]
+pub struct Steps(pub Vec<(usize, Step)>);
+
+/// What receives the rows that come out of some steps.
+pub type Emit<'a> = dyn FnMut(RecordBatch) -> Result<()> + 'a;
+
+impl Steps {
+    pub fn apply(&self, rows: RecordBatch, seed: u64, failures: &mut Vec<Failure>, emit: &mut Emit<'_>) -> Result<()> {
+        apply(&self.0, rows, seed, failures, emit)
+    }
+
+    /// The same steps on a plan whose columns are positional.
+    pub fn plan(&self, mut plan: LogicalPlanBuilder, seed: u64) -> Result<LogicalPlanBuilder> {
+        for (key, step) in &self.0 {
+            let mut columns: Vec<_> = (0..plan.schema().fields().len()).map(at).collect();
+            let rekeyed = |by: Expr| row_hash(Half::High, seed, vec![at(*key), by]);
+            plan = match step {
+                Step::Filter(condition) => plan.filter(condition.planned().unwrap_or(lit(true)))?,
+                Step::Project(values) => {
+                    let computable = values
+                        .iter()
+                        .filter(|value| value.can_fail())
+                        .map(|value| value.planned(true))
+                        .reduce(Expr::and);
+                    columns.splice(..key, values.iter().map(|value| value.planned(false)));
+                    project(plan.filter(computable.unwrap_or(lit(true)))?, columns)?
+                }
+                Step::Hop(time, windows) => {
+                    let mut listed = columns.clone();
+                    listed[*time] = WindowCall::Starts(*windows).on(at(*time));
+                    let options = UnnestOptions::new().with_preserve_nulls(false);
+                    columns[*key] = rekeyed(at(*time));
+                    project(
+                        project(plan, listed)?
+                            .unnest_column_with_options(Column::new_unqualified(positional(*time)), options)?,
+                        columns,
+                    )?
+                }
+                Step::Tag(branch) => {
+                    columns[*key] = rekeyed(lit(*branch));
+                    project(plan, columns)?
+                }
+            };
+        }
+        Ok(plan)
+    }
+}
+
+fn apply(
+    steps: &[(usize, Step)],
+    rows: RecordBatch,
+    seed: u64,
+    failures: &mut Vec<Failure>,
+    emit: &mut Emit<'_>,
+) -> Result<()> {
+    let [(key, step), later @ ..] = steps else { return if rows.num_rows() == 0 { Ok(()) } else { emit(rows) } };
+    let rekeyed = |mut columns: Vec<ArrayRef>, by: ArrayRef| {
+        let high = Hashes::of(&[columns[*key].clone(), by], seed)?.high;
+        columns[*key] = integer_column(high.into_iter().map(u64::cast_signed).collect::<Vec<_>>());
+        unnamed(columns)
+    };
+    let next = match step {
+        _ if rows.num_rows() == 0 => return Ok(()),
+        Step::Filter(condition) => filter_record_batch(&rows, &condition.test(&rows, *key, failures)?)?,
+        Step::Tag(branch) => rekeyed(rows.columns().to_vec(), integer_column(vec![*branch; rows.num_rows()]))?,
+        Step::Project(values) => {
+            let (mut columns, mut failed) = (Vec::new(), Vec::new());
+            for value in values {
+                let (column, faults) = value.attempt(&rows)?;
+                columns.push(column);
+                failed.extend(faults.into_iter().map(|fault| (value, fault)));
+            }
+            let projected = unnamed([&columns, &rows.columns()[*key..]].concat())?;
+            let faulty: hashbrown::HashSet<_> = failed.iter().map(|(_, (row, _))| *row).collect();
+            failures.extend(once_each(failed, &rows, *key));
+            if faulty.is_empty() { projected } else { columns::keep(&projected, |row| !faulty.contains(&row))? }
+        }
+        Step::Hop(time, windows) => {
+            let piece = (CHUNK_ROWS / windows.most_per_row()).max(1);
+            for first in (0..rows.num_rows()).step_by(piece) {
+                let timed = (first..rows.num_rows().min(first + piece)).filter(|&row| rows.column(*time).is_valid(row));
+                let times = micros(rows.column(*time));
+                let (copies, starts): (Vec<_>, Vec<_>) =
+                    timed.flat_map(|row| windows.starts(times[row]).map(move |start| (row as u32, start))).unzip();
+                let (mut columns, starts) =
+                    (take_arrays(rows.columns(), &UInt32Array::from(copies), None)?, time_column(starts));
+                columns[*time] = starts.clone();
+                apply(later, rekeyed(columns, starts)?, seed, failures, emit)?;
+            }
+            return Ok(());
+        }
+    };
+    apply(later, next, seed, failures, emit)
+}

@@ -1,0 +1,236 @@
+//! One micro-batch, from delivered rows to a commit: dedup, then the views beside the writing of the
+//! event logs, then the side tables and the accounts.
+
+use std::time::Instant;
+
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
+use rayon::prelude::*;
+use serde_json::json;
+
+use super::{Run, side_tables, views};
+use crate::columns::{self, integer_column, time_column};
+use crate::error::Result;
+use crate::hash::Sorted;
+use crate::ingest::Delivery;
+use crate::operator::{Context, Flow, SetAside, dedup, watermark};
+use crate::pipeline::{Origin, Pipeline};
+use crate::state::schemas::{SourceTables, System};
+use crate::state::{Snapshot, SourceState, Tally};
+use crate::store::Transaction;
+use crate::time::Time;
+
+/// A source's part of a batch, once deduplicated.
+pub struct Accepted {
+    /// The columns of the event log.
+    pub events: Vec<RecordBatch>,
+    pub conflicts: Vec<RecordBatch>,
+    /// What remains of the delivery.
+    pub delivery: Delivery,
+    /// The source's watermark as the run began.
+    pub watermark: Option<Time>,
+    pub valid: usize,
+}
+
+/// The ids that a batch adds to a source's index.
+type NewIds = Option<(Sorted, Vec<arrow::array::ArrayRef>)>;
+
+impl Run<'_> {
+    /// `started` is when the reading of `deliveries` began.
+    pub(super) fn batch(&mut self, deliveries: Vec<Delivery>, is_last: bool, started: Instant) -> Result<()> {
+        let tx = self.head.begin(self.clock);
+        self.batch_in(tx, deliveries, is_last, started)
+    }
+
+    pub(super) fn batch_in(
+        &mut self,
+        tx: Transaction,
+        deliveries: Vec<Delivery>,
+        is_last: bool,
+        started: Instant,
+    ) -> Result<()> {
+        let (pipeline, mut laps) = (self.pipeline, vec![started, Instant::now()]);
+        let has_rows = !deliveries.iter().all(Delivery::is_empty);
+        let accepted = deliveries
+            .into_par_iter()
+            .enumerate()
+            .map(|(source, delivery)| accept(&tx, pipeline, source, &self.next, delivery));
+        let (mut accepted, ids): (Vec<_>, Vec<_>) = accepted.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+        let before = views::watermarks(pipeline, &self.next);
+        let idle_changes = self.move_watermarks(&tx, &mut accepted, is_last)?;
+        if !has_rows && self.next == self.head.snapshot {
+            return Ok(());
+        }
+        laps.push(Instant::now());
+
+        let mut sources = std::mem::take(&mut self.next.sources);
+        let after: Vec<_> =
+            pipeline.sources.iter().map(|source| sources[&source.name].watermark.unwrap_or(Time::MIN)).collect();
+        let states: Vec<_> = pipeline.sources.iter().filter_map(|source| sources.remove(&source.name)).collect();
+        let store_all = states
+            .into_par_iter()
+            .zip(&accepted)
+            .zip(ids)
+            .enumerate()
+            .map(|(source, ((state, accepted), ids))| store(&tx, pipeline, source, state, accepted, ids));
+        let (set_aside, stored) =
+            rayon::join(|| self.maintain_views(&tx, &accepted, &after), || store_all.collect::<Result<Vec<_>>>());
+        sources.extend(pipeline.sources.iter().map(|source| source.name.clone()).zip(stored?));
+        self.next.sources = sources;
+        laps.push(Instant::now());
+
+        let tallies = self.account(&tx, &accepted, &set_aside?, &before, &idle_changes)?;
+        let files: Vec<_> = accepted.iter().map(|accepted| accepted.delivery.ledger.len()).collect();
+        drop(accepted);
+        self.keep_up(&tx)?;
+        tx.flush()?;
+        laps.push(Instant::now());
+        self.record(&tx, &tallies, &files, &before, &laps);
+        self.commit(tx, self.command)
+    }
+
+    /// Gives how many partitions of each source went idle or woke.
+    fn move_watermarks(&mut self, tx: &Transaction, accepted: &mut [Accepted], is_last: bool) -> Result<Vec<i64>> {
+        let (mut history, mut idle_changes) = (Vec::new(), Vec::new());
+        for ((source, accepted), forced) in self.pipeline.sources.iter().zip(accepted).zip(&self.forced) {
+            let state = self.next.sources.entry(source.name.clone()).or_default();
+            watermark::observe(source, state, std::mem::take(&mut accepted.delivery.newest), self.clock)?;
+            let moves = if is_last { watermark::advance(source, state, self.clock, *forced) } else { Vec::new() };
+            idle_changes.push(moves.iter().filter(|moved| ["idle", "active"].contains(&moved.change)).count() as i64);
+            history.extend(moves.into_iter().map(|watermark::Move { partition, change, watermark }| {
+                json!({"revision": tx.revision, "source": source.name, "partition": partition, "change": change, "watermark": watermark, "clock": tx.clock})
+            }));
+        }
+        history.into_iter().for_each(|row| self.next.journal(System::WatermarkHistory).record(row));
+        Ok(idle_changes)
+    }
+
+    /// In dependency order, so that changes flow all the way down within the commit.
+    fn maintain_views(
+        &mut self,
+        tx: &Transaction,
+        accepted: &[Accepted],
+        watermarks: &[Time],
+    ) -> Result<Vec<SetAside>> {
+        let (pipeline, mut flow, mut set_aside) = (self.pipeline, Flow::new(), Vec::new());
+        for (index, (source, accepted)) in pipeline.sources.iter().zip(accepted).enumerate() {
+            flow.insert(Origin::Source(index), views::as_changes(source, &accepted.events)?);
+        }
+        let context = Context { tx, pipeline, room: self.batch_bytes() / 2 };
+        for (index, view) in pipeline.views.iter().enumerate() {
+            let marks = view.frontier.marks(watermarks);
+            let floor = views::floor(pipeline, &self.next, view, marks);
+            let outcome = views::maintain(
+                context,
+                view,
+                self.next.views.entry(view.name.clone()).or_default(),
+                &flow,
+                marks,
+                floor,
+                None,
+            )?;
+            self.summary.count_versions(view, outcome.versions);
+            flow.insert(Origin::View(index), outcome.changes);
+            flow.retain(|origin, _| views::is_read_after(pipeline, index, *origin));
+            set_aside.push(outcome.set_aside);
+        }
+        Ok(set_aside)
+    }
+
+    /// A row of `system.batches` for each source. The commit's times and traffic stand on the first, so that they sum.
+    fn record(&mut self, tx: &Transaction, tallies: &[Tally], files: &[usize], watermarks: &[Time], laps: &[Instant]) {
+        let (mut traffic, mut seconds) =
+            (tx.objects.take_traffic(), laps.windows(2).map(|lap| (lap[1] - lap[0]).as_secs_f64()).collect::<Vec<_>>());
+        self.next.stage_seconds.clone_from(&seconds);
+        for (at, (source, tally)) in self.pipeline.sources.iter().zip(tallies).enumerate() {
+            let amount = |class: usize| source.amount.map(|_| side_tables::amount_text(tally.amounts[class]));
+            let delay = |share| tally.delays.quantile(share).map(|delay| delay.seconds());
+            self.next.journal(System::Batches).record(json!({
+                "revision": tx.revision, "source": source.name, "clock": tx.clock, "watermark": watermarks[at].known(), "files": files[at],
+                "rows_read": tally.rows_read, "accepted": tally.accepted, "duplicates": tally.duplicates, "conflicts": tally.conflicts,
+                "quarantined": tally.all_quarantined(), "on_time": tally.on_time(), "late": tally.late, "too_late": tally.too_late,
+                "on_time_amount": amount(0), "late_amount": amount(1), "too_late_amount": amount(2),
+                "delay_p50_seconds": delay(0.5), "delay_p95_seconds": delay(0.95), "delay_p99_seconds": delay(0.99), "delay_max_seconds": delay(1.0),
+                "read_seconds": seconds[0], "dedup_seconds": seconds[1], "views_seconds": seconds[2], "write_seconds": seconds[3],
+                "requests": traffic.requests, "bytes_read": traffic.bytes_read, "bytes_written": traffic.bytes_written,
+            }));
+            (traffic, seconds) = (Default::default(), vec![0.0; seconds.len()]);
+        }
+    }
+}
+
+fn accept(
+    tx: &Transaction,
+    pipeline: &Pipeline,
+    index: usize,
+    snapshot: &Snapshot,
+    mut delivery: Delivery,
+) -> Result<(Accepted, NewIds)> {
+    let source = &pipeline.sources[index];
+    let state = &snapshot.sources[&source.name];
+    let (rows, valid) = (std::mem::take(&mut delivery.rows), delivery.read as usize - delivery.rejects.len());
+    let (mut is_new, mut conflicts, mut ids) = (vec![true; valid], Vec::new(), None);
+    if !source.key.is_empty() && valid > 0 {
+        let found = dedup::deduplicate(tx, source, state, &rows, std::mem::take(&mut delivery.ids))?;
+        (is_new, conflicts, ids) = (found.accepted, found.conflicts, Some((found.order, found.payload)));
+    }
+
+    let (schema, mut rest, mut next) =
+        (SourceTables::new(&source.name, state).log.schema, is_new.as_slice(), state.log.appended.cast_signed());
+    let longest = rows.iter().map(RecordBatch::num_rows).max().unwrap_or(0);
+    let constants =
+        [integer_column(vec![tx.revision.0.cast_signed(); longest]), time_column(vec![tx.clock.0; longest])];
+    let numbered = rows.into_iter().map(|rows| {
+        let is_new = rest.split_off(..rows.num_rows()).unwrap_or_default();
+        let mask = columns::mask(is_new.len(), |row| is_new[row]);
+        next += mask.true_count() as i64;
+        (rows, next - mask.true_count() as i64..next, mask)
+    });
+    let events = numbered.collect::<Vec<_>>().into_par_iter().map(|(rows, numbers, mask)| {
+        let rows = columns::conform(
+            &filter_record_batch(&rows, &mask)?,
+            &std::sync::Arc::new(schema.project(&Vec::from_iter(0..schema.fields().len() - 3))?),
+        )?;
+        let [revision, clock] = constants.each_ref().map(|constant| constant.slice(0, rows.num_rows()));
+        columns::batch(
+            &schema,
+            [rows.columns(), &[revision, clock, integer_column(numbers.collect::<Vec<_>>())]].concat(),
+        )
+    });
+    Ok((
+        Accepted { events: events.collect::<Result<_>>()?, conflicts, delivery, watermark: state.watermark, valid },
+        ids,
+    ))
+}
+
+/// Writes a source's event log and ids.
+fn store(
+    tx: &Transaction,
+    pipeline: &Pipeline,
+    index: usize,
+    mut state: SourceState,
+    accepted: &Accepted,
+    ids: NewIds,
+) -> Result<SourceState> {
+    let source = &pipeline.sources[index];
+    let log = SourceTables::new(&source.name, &state).log;
+    let add_ids = || {
+        let Some((order, payload)) = ids else { return Ok(()) };
+        // A too-late id is kept as if its event were as new as the watermark.
+        let times = accepted
+            .events
+            .iter()
+            .chain(&accepted.conflicts)
+            .filter_map(|rows| columns::period_of(rows.column(source.time)));
+        let expires = times.map(|times| times.to).chain(accepted.watermark).max().unwrap_or(Time::MIN);
+        state.ids.add(
+            tx,
+            &dedup::shape(&source.name, source.dedup_horizon.unwrap_or(pipeline.acceptance(index))),
+            &order,
+            &payload,
+            expires,
+        )
+    };
+    let (logged, indexed) = rayon::join(|| state.log.append(tx, &log, &accepted.events), add_ids);
+    logged.and(indexed).map(|()| state)
+}

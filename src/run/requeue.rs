@@ -1,0 +1,111 @@
+//! Offers quarantined rows again under the present settings. A row that is now valid leaves the
+//! quarantine in the commit that takes it, so it is taken exactly once; the others stay as they are.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+
+use super::{Run, Summary};
+use crate::columns::{self, integer_column, integers};
+use crate::error::{Error, Result};
+use crate::ingest::Delivery;
+use crate::ingest::decode::{Records, decode_json};
+use crate::state::schemas::SourceTables;
+use crate::store::Reader;
+use crate::time::Period;
+
+impl Run<'_> {
+    pub fn requeue(mut self, only: Option<&str>) -> Result<Summary> {
+        self.command = "requeue";
+        self.conclude(|run| {
+            let only = only.map(|name| run.pipeline.source_named(name)).transpose()?;
+            for source in (0..run.pipeline.sources.len()).filter(|source| only.is_none_or(|only| only == *source)) {
+                let mut from = Some(0);
+                while let Some(first) = from {
+                    from = run.requeue_batch(source, first)?;
+                }
+                let name = &run.pipeline.sources[source].name;
+                let left = run.next.sources[name].totals.all_quarantined();
+                run.summary.notices.extend(
+                    (left > 0)
+                        .then(|| format!("{name}: {left} rows are still not valid, and stay in {name}_quarantine")),
+                );
+            }
+            Ok(())
+        })
+    }
+
+    /// One commit's worth, from the quarantine's row `first` on. Gives where the next starts, if there is more.
+    fn requeue_batch(&mut self, source: usize, first: u64) -> Result<Option<u64>> {
+        let (tx, started, name) = (self.head.begin(self.clock), Instant::now(), &self.pipeline.sources[source].name);
+        let shape = SourceTables::new(name, &self.next.sources[name]).quarantine;
+        let mut deliveries: Vec<_> = self.pipeline.sources.iter().map(|_| Delivery::default()).collect();
+        let (mut marked, mut bytes, mut next) = (HashMap::new(), 0, None);
+        for file in self.next.sources[name]
+            .quarantine
+            .files(&tx.objects, &[Period::ALL])?
+            .iter()
+            .filter(|file| file.first + file.rows > first)
+        {
+            if bytes > self.batch_bytes() {
+                next = Some(file.first);
+                break;
+            }
+            let (rows, before) = (
+                columns::concat(&shape.schema, &Reader::open(&tx.objects, file)?.rows(&shape.schema)?)?,
+                deliveries[source].read,
+            );
+            let offered = self.offer(source, &rows, tx.revision.0.cast_signed(), &mut deliveries[source])?;
+            if deliveries[source].read > before {
+                bytes += columns::value_bytes(&rows);
+                marked.insert(file.path.clone(), shape.write(&tx, &[offered])?);
+            }
+        }
+        if marked.is_empty() {
+            return Ok(next);
+        }
+        let quarantine = &mut self.next.sources.entry(name.clone()).or_default().quarantine;
+        quarantine.edit(&tx, &shape.folder, Period::ALL, |file| {
+            Ok(marked.get(&file.path).cloned().unwrap_or_else(|| vec![file.clone()]))
+        })?;
+        self.batch_in(tx, deliveries, next.is_none(), started).map(|()| next)
+    }
+
+    /// Adds the quarantined `rows` that are now valid to `delivery`, and gives `rows` with those marked.
+    fn offer(&self, source: usize, rows: &RecordBatch, revision: i64, delivery: &mut Delivery) -> Result<RecordBatch> {
+        let [reasons, raws, files, records] = [0, 2, 3, 7].map(|column| rows.column(column).as_string_view());
+        let (numbers, marks, judge) = (integers(rows.column(4)), rows.column(8), self.judge(source));
+        let mut requeued: Vec<_> =
+            (0..rows.num_rows()).map(|row| marks.is_valid(row).then(|| integers(marks)[row])).collect();
+        let candidates: Vec<_> =
+            (0..rows.num_rows()).filter(|&row| requeued[row].is_none() && reasons.value(row) != "malformed").collect();
+        for of_file in candidates.chunk_by(|&row, &next| files.value(row) == files.value(next)) {
+            let (path, example) = (files.value(of_file[0]), of_file[0]);
+            let text: Vec<_> = of_file
+                .iter()
+                .map(|&row| if records.is_valid(row) { records.value(row) } else { raws.value(row) })
+                .collect();
+            let origin = if records.is_valid(example) && raws.value(example).contains(';') {
+                Records::FromSemicolons
+            } else {
+                Records::Anywhere
+            };
+            let decoded = decode_json(judge.source, &text.join("\n"), origin, &|_| None, &mut |decoded| {
+                let mut piece = judge.judge(path, decoded)?;
+                let mut rejected = std::mem::take(&mut piece.rejects).into_iter().map(|reject| reject.row).peekable();
+                let valid: Vec<_> = (0..)
+                    .zip(of_file)
+                    .filter(|(at, _)| rejected.next_if_eq(at).is_none())
+                    .map(|(_, &row)| row)
+                    .collect();
+                piece.read = valid.len();
+                valid.iter().for_each(|&row| requeued[row] = Some(revision));
+                delivery.requeued.extend(valid.iter().map(|&row| reasons.value(row).to_owned()));
+                Ok(delivery.add(path, piece, |at| numbers[valid[at as usize]])?)
+            });
+            decoded.map_err(|stop| Error::Usage(format!("cannot offer the rows of {path} again: {stop:?}")))?;
+        }
+        columns::batch(rows.schema_ref(), [&rows.columns()[..8], &[integer_column(requeued)]].concat())
+    }
+}

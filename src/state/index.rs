@@ -1,0 +1,249 @@
+//! Keyed state: segments of rows sorted by a hash, oldest first. Each batch adds a segment, a probe
+//! reads only the rows that its hashes may name, and expiry drops whole segments.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::datatypes::SchemaRef;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::directory::{self, Directory};
+use crate::columns::{self, CHUNK_ROWS, hashes, integers, keep, micros};
+use crate::error::Result;
+use crate::hash::Sorted;
+use crate::store::{DataFile, Layout, Objects, Reader, Transaction};
+use crate::time::{Period, Span, Time};
+
+const PART_ROWS: usize = 1 << 21;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Index {
+    pub(super) segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Segment {
+    /// In hash order.
+    pub parts: Vec<Part>,
+    /// The least and greatest of its batches' expiry times.
+    pub expiries: Period,
+    /// The processing time of its newest batch.
+    pub arrived: Time,
+    /// Rows with a lower hash have moved on to a merged segment.
+    pub from: u64,
+    /// While it is being merged: how many segments after it are its inputs.
+    pub inputs: usize,
+    /// While it is being merged: the rows of merge work that new rows have paid for.
+    pub credit: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Part {
+    pub file: DataFile,
+    pub least: u64,
+    pub greatest: u64,
+}
+
+/// How one index is laid out and merged. Column 0 of `schema` is the hash.
+pub struct Shape {
+    pub folder: String,
+    pub schema: SchemaRef,
+    /// `Int64` columns that, with the hash, say which row this is: a later version replaces an
+    /// earlier one. With none, every row stands.
+    pub identity: Vec<usize>,
+    /// The column that rows are scanned and expired by.
+    pub time: Option<usize>,
+    pub fan_in: usize,
+    /// How long rows are kept. Segments that expire far apart do not merge.
+    pub lifetime: Span,
+    /// Whether merged segments are bit-packed.
+    pub packed: bool,
+}
+
+/// Hashes to look for, in ascending order.
+pub struct Probe<'a> {
+    pub hashes: &'a [u64],
+    /// For each hash, the earliest time of interest: segments that end before it are not asked.
+    pub earliest: Option<&'a [i64]>,
+}
+
+impl Segment {
+    pub fn rows(&self) -> u64 {
+        self.parts.iter().map(|part| part.file.rows).sum()
+    }
+}
+
+impl Shape {
+    /// Writes the rows that `order` names as a segment's parts. `payload` is every column but the hash.
+    pub(super) fn write(
+        &self,
+        tx: &Transaction,
+        order: &Sorted,
+        payload: &[ArrayRef],
+        packed: bool,
+    ) -> Result<Vec<Part>> {
+        let share = order.hashes.len().div_ceil(order.hashes.len().div_ceil(PART_ROWS).max(1)).max(1);
+        let layout = Layout { page_rows: 1024, time: self.time, packed };
+        let parts = order.hashes.par_chunks(share).zip(order.positions.par_chunks(share)).map(|(hashes, positions)| {
+            let batches = hashes.chunks(CHUNK_ROWS).zip(positions.chunks(CHUNK_ROWS)).map(|(hashes, positions)| {
+                let mut sorted = vec![Arc::new(UInt64Array::from(hashes.to_vec())) as ArrayRef];
+                sorted.extend(arrow::compute::take_arrays(
+                    payload,
+                    &arrow::array::UInt32Array::from(positions.to_vec()),
+                    None,
+                )?);
+                columns::batch(&self.schema, sorted)
+            });
+            let file =
+                tx.write(&self.folder, &batches.collect::<Result<Vec<_>>>()?, layout, &directory::build(hashes))?;
+            Ok(Part { file, least: hashes[0], greatest: hashes[hashes.len() - 1] })
+        });
+        parts.collect()
+    }
+
+    /// The order of `rows` by hash, without the versions that later ones replace.
+    pub(super) fn latest_order(&self, rows: &RecordBatch) -> Sorted {
+        let sorted = Sorted::new(hashes(rows.column(0)));
+        if self.identity.is_empty() {
+            return sorted;
+        }
+        let identity: Vec<_> = self.identity.iter().map(|&column| integers(rows.column(column))).collect();
+        let key = |&row: &u32| identity.iter().map(move |column| column[row as usize]);
+        let (mut latest, mut start, mut versions) = (Sorted::default(), 0, Vec::new());
+        for run in sorted.hashes.chunk_by(PartialEq::eq) {
+            versions.clear();
+            versions.extend(sorted.positions[start..start + run.len()].iter().rev());
+            versions.sort_by(|a, b| key(a).cmp(key(b)));
+            versions.dedup_by(|a, b| key(a).eq(key(b)));
+            latest.hashes.extend(&run[..versions.len()]);
+            latest.positions.extend(&versions);
+            start += run.len();
+        }
+        latest
+    }
+
+    /// The newest version of each row in `batches`, which are oldest first. In hash order.
+    pub fn latest(&self, batches: &[RecordBatch]) -> Result<RecordBatch> {
+        let rows = columns::concat(&self.schema, batches)?;
+        columns::take(&rows, self.latest_order(&rows).positions)
+    }
+}
+
+impl Index {
+    /// Adds the rows of `payload` that `order` names. They are kept at least until `expires`.
+    pub fn add(
+        &mut self,
+        tx: &Transaction,
+        shape: &Shape,
+        order: &Sorted,
+        payload: &[ArrayRef],
+        expires: Time,
+    ) -> Result<()> {
+        let added = order.hashes.len() as u64;
+        let (parts, merged) = rayon::join(|| shape.write(tx, order, payload, false), || self.merge(tx, shape, added));
+        merged?;
+        if added > 0 {
+            self.segments.push(Segment {
+                parts: parts?,
+                expiries: Period::at(expires),
+                arrived: tx.clock,
+                from: 0,
+                inputs: 0,
+                credit: 0,
+            });
+        }
+        Ok(())
+    }
+
+    /// Adds rows that hold their hash in column 0.
+    pub fn add_rows(&mut self, tx: &Transaction, shape: &Shape, rows: &RecordBatch) -> Result<()> {
+        if rows.num_rows() == 0 {
+            return Ok(());
+        }
+        let expires =
+            shape.time.and_then(|time| columns::period_of(rows.column(time))).map_or(Time::MAX, |times| times.to);
+        self.add(tx, shape, &Sorted::new(hashes(rows.column(0))), &rows.columns()[1..], expires)
+    }
+
+    fn parts(&self) -> Vec<(&Segment, &Part)> {
+        self.segments.iter().flat_map(|segment| segment.parts.iter().map(move |part| (segment, part))).collect()
+    }
+
+    /// Every row with one of the probe's hashes, and a few others, oldest first. Each batch is in hash order.
+    pub fn probe(&self, objects: &Objects, schema: &SchemaRef, probe: &Probe<'_>) -> Result<Vec<RecordBatch>> {
+        let found = self.parts().into_par_iter().map(|(segment, part)| {
+            let start = probe.hashes.partition_point(|&hash| hash < part.least.max(segment.from));
+            let end = probe.hashes.partition_point(|&hash| hash <= part.greatest).max(start);
+            let timely: Option<Vec<u64>> = probe.earliest.map(|earliest| {
+                let pairs = probe.hashes[start..end].iter().zip(&earliest[start..end]);
+                pairs.filter(|(_, earliest)| **earliest <= segment.expiries.to.0).map(|(hash, _)| *hash).collect()
+            });
+            let wanted = timely.as_deref().unwrap_or(&probe.hashes[start..end]);
+            if wanted.is_empty() {
+                return Ok(Vec::new());
+            }
+            let reader = Reader::open(objects, &part.file)?;
+            let rows = Directory::new(&reader, &part.file, part.least, part.greatest).find(wanted)?;
+            reader.rows_in(schema, &rows)?.iter().map(|rows| columns::compacted(&unmoved(rows, segment)?)).collect()
+        });
+        Ok(found.collect::<Result<Vec<Vec<_>>>>()?.concat())
+    }
+
+    /// Every row whose time is in `period`, oldest first.
+    pub fn scan(&self, objects: &Objects, shape: &Shape, period: Period) -> Result<Vec<RecordBatch>> {
+        let parts = self.parts().into_par_iter().filter(|(_, part)| part.file.times.overlaps(period));
+        let found = parts.map(|(segment, part)| {
+            let reader = Reader::open(objects, &part.file)?;
+            let batches = match shape.time {
+                None => reader.rows(&shape.schema)?,
+                Some(time) => {
+                    let times = reader.rows(&Arc::new(shape.schema.project(&[time])?))?;
+                    let inside =
+                        times.iter().flat_map(|rows| micros(rows.column(0))).map(|&time| period.contains(Time(time)));
+                    let inside: arrow::buffer::BooleanBuffer = inside.collect();
+                    reader.rows_in(
+                        &shape.schema,
+                        &inside.set_slices().map(|(start, end)| start..end).collect::<Vec<_>>(),
+                    )?
+                }
+            };
+            batches.iter().map(|rows| unmoved(rows, segment)).collect()
+        });
+        Ok(found.collect::<Result<Vec<Vec<_>>>>()?.concat())
+    }
+
+    /// Drops the segments for which `expired(expiry time, arrival time)` holds, and says whether any did.
+    pub fn expire(&mut self, expired: impl Fn(Time, Time) -> bool) -> bool {
+        let before = self.segments.len();
+        let (mut inputs, mut stays) = (0, true);
+        self.segments.retain(|segment| {
+            // The inputs of a merge share the fate of its output.
+            (inputs, stays) = if inputs > 0 {
+                (inputs - 1, stays)
+            } else {
+                (segment.inputs, !expired(segment.expiries.to, segment.arrived))
+            };
+            stays
+        });
+        self.segments.len() < before
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &DataFile> {
+        self.segments.iter().flat_map(|segment| &segment.parts).map(|part| &part.file)
+    }
+
+    /// Each file, with the least hash that it still answers for.
+    pub fn live_files(&self) -> Vec<(DataFile, u64)> {
+        self.parts().into_iter().map(|(segment, part)| (part.file.clone(), segment.from)).collect()
+    }
+}
+
+fn unmoved(rows: &RecordBatch, segment: &Segment) -> Result<RecordBatch> {
+    let hashes = hashes(rows.column(0));
+    if hashes.first().is_none_or(|&least| least >= segment.from) {
+        Ok(rows.clone())
+    } else {
+        keep(rows, |row| hashes[row] >= segment.from)
+    }
+}

@@ -1,0 +1,98 @@
+//! A local folder as an [`ObjectStore`] whose writes survive a power cut, which `object_store`'s own
+//! do not: content is synced before it has its name, and the folder after.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path as FilePath, PathBuf};
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{
+    CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMode,
+    PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
+};
+
+#[derive(Debug)]
+pub struct DurableFolder(LocalFileSystem);
+
+impl DurableFolder {
+    pub fn new(root: &FilePath) -> Result<Self> {
+        LocalFileSystem::new_with_prefix(root).map(Self)
+    }
+}
+
+/// Creates a folder and its parents so that they survive a power cut.
+pub fn create_folder(folder: &FilePath) -> io::Result<()> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    let parent = folder.parent().unwrap_or(folder);
+    create_folder(parent)?;
+    match fs::create_dir(folder) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists || !folder.is_dir() => Err(error),
+        _ => File::open(parent)?.sync_all(),
+    }
+}
+
+fn write(target: &FilePath, payload: &PutPayload, mode: &PutMode) -> io::Result<()> {
+    let folder = target.parent().unwrap_or(target);
+    create_folder(folder)?;
+    // The name is one that listings show, so that vacuum finds what a crash leaves.
+    let staged = PathBuf::from(format!("{}.{}.tmp", target.display(), uuid::Uuid::new_v4().simple()));
+    let placed = File::create_new(&staged).and_then(|mut file| {
+        payload.iter().try_for_each(|bytes| file.write_all(bytes))?;
+        file.sync_data()?;
+        if *mode == PutMode::Create { fs::hard_link(&staged, target) } else { fs::rename(&staged, target) }
+    });
+    if placed.is_err() || *mode == PutMode::Create {
+        let _ = fs::remove_file(&staged);
+    }
+    placed?;
+    File::open(folder)?.sync_all()
+}
+
+#[async_trait]
+impl ObjectStore for DurableFolder {
+    async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
+        let target = self.0.path_to_filesystem(location)?;
+        match tokio::task::spawn_blocking(move || write(&target, &payload, &options.mode)).await? {
+            Ok(()) => Ok(PutResult { e_tag: None, version: None }),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                Err(Error::AlreadyExists { path: location.to_string(), source: error.into() })
+            }
+            Err(error) => Err(Error::Generic { store: "disk", source: error.into() }),
+        }
+    }
+
+    async fn put_multipart_opts(&self, _: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
+        Err(Error::NotSupported { source: "a multipart upload would not be durable".into() })
+    }
+
+    async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
+        self.0.get_opts(location, options).await
+    }
+
+    fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+        self.0.delete_stream(locations)
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.0.list(prefix)
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.0.list_with_delimiter(prefix).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
+        self.0.copy_opts(from, to, options).await
+    }
+}
+
+impl std::fmt::Display for DurableFolder {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(out)
+    }
+}

@@ -1,0 +1,92 @@
+//! The files of one commit in the making. They upload while the batch computes, and their names
+//! start with the revision they are for, so vacuum can tell an orphan from work in progress.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use arrow::array::RecordBatch;
+use object_store::PutMode;
+use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+
+use super::encode::encode;
+use super::objects::RUNTIME;
+use super::{DataFile, Layout, Objects, block_on};
+use crate::error::{Error, Result};
+use crate::time::{Revision, Time};
+
+/// Encoded bytes that may wait for a slow store before writers pause.
+const IN_FLIGHT_BYTES: u32 = 128 << 20;
+
+pub struct Transaction {
+    pub objects: Objects,
+    pub revision: Revision,
+    /// The processing time of the command.
+    pub clock: Time,
+    /// Of the store's hashes.
+    pub seed: u64,
+    room: Arc<Semaphore>,
+    uploads: Mutex<Vec<JoinHandle<Result<()>>>>,
+    written: Mutex<Vec<String>>,
+}
+
+impl Transaction {
+    pub fn new(objects: &Objects, revision: Revision, clock: Time, seed: u64) -> Self {
+        let room = Arc::new(Semaphore::new(IN_FLIGHT_BYTES as usize));
+        Self {
+            objects: objects.clone(),
+            revision,
+            clock,
+            seed,
+            room,
+            uploads: Mutex::default(),
+            written: Mutex::default(),
+        }
+    }
+
+    /// Starts writing `batches`, which hold at least one row. The file can be read after [`Self::flush`].
+    pub fn write(&self, folder: &str, batches: &[RecordBatch], layout: Layout, attachment: &[u8]) -> Result<DataFile> {
+        let path = format!("{folder}/{}-{}.parquet", self.revision, uuid::Uuid::new_v4().simple());
+        let (file, content) = encode(path.clone(), batches, layout, attachment)?;
+        self.written.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
+        let permit = block_on(self.room.clone().acquire_many_owned(file.size.min(IN_FLIGHT_BYTES.into()) as u32));
+        let objects = self.objects.clone();
+        if let Some(cache) = objects.cache.as_ref() {
+            cache.put(&path, [&content]);
+        }
+        let upload = RUNTIME.spawn(async move {
+            let _permit = permit;
+            objects
+                .put(&path, content.into(), PutMode::Overwrite)
+                .await
+                .map_err(Error::io(format!("write {}", objects.name(&path))))
+        });
+        self.uploads.lock().unwrap_or_else(PoisonError::into_inner).push(upload);
+        Ok(file)
+    }
+
+    /// Waits until every file written so far is durable.
+    pub fn flush(&self) -> Result<()> {
+        let uploads = std::mem::take(&mut *self.uploads.lock().unwrap_or_else(PoisonError::into_inner));
+        block_on(futures::future::join_all(uploads))
+            .into_iter()
+            .try_for_each(|upload| upload.map_err(Error::io("write a file"))?)
+    }
+
+    /// The paths written so far, which the caller now answers for.
+    pub fn take_written(&self) -> Vec<String> {
+        std::mem::take(&mut self.written.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// The revision that a file in the store was written for.
+    pub fn revision_of(path: &str) -> Option<Revision> {
+        path.rsplit('/').next()?.split(['-', '.']).next()?.parse().ok().map(Revision)
+    }
+}
+
+impl Drop for Transaction {
+    /// Work that never reached its commit frees its space at once, which matters on a full disk.
+    fn drop(&mut self) {
+        let _ = self.flush();
+        let _ = self.objects.delete(&self.take_written());
+    }
+}
