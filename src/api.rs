@@ -7,6 +7,7 @@ use object_store::ObjectStore;
 use rayon::prelude::*;
 
 use crate::error::{Error, Result};
+use crate::explain;
 use crate::pipeline::Pipeline;
 use crate::pipeline::change::Changes;
 use crate::query::{AsOf, Session, Tables};
@@ -120,7 +121,7 @@ impl Store {
         Session::new(self.tables()?, as_of)
     }
 
-    pub(crate) fn tables(&self) -> Result<Tables> {
+    fn tables(&self) -> Result<Tables> {
         Tables::new(&self.objects, Head::load_existing(&self.objects)?.snapshot, self.memory, Arc::default())
     }
 
@@ -132,6 +133,24 @@ impl Store {
     /// How the store stands by `clock`.
     pub fn status(&self, clock: Clock) -> Result<Status> {
         Status::of(&self.objects, &Head::load_existing(&self.objects)?.snapshot, clock.now())
+    }
+
+    /// The story of the event with this key, from its file to the results that it reached; `None` if
+    /// the store knows nothing of it. `key` has a value for each column of the source's key.
+    pub fn trace(&self, source: &str, key: &[String]) -> Result<Option<String>> {
+        explain::trace(&self.tables()?, source, key)
+    }
+
+    /// What each watermark bound, allowed lateness and dedup horizon would cost, in all or for each value of a column.
+    pub fn advise(&self, by: Option<&str>) -> Result<String> {
+        explain::advise(self.tables()?, by)
+    }
+
+    /// One self-contained HTML page of charts.
+    pub fn report(&self, clock: Clock) -> Result<String> {
+        let tables = self.tables()?;
+        let status = Status::of(&self.objects, &tables.snapshot, clock.now())?;
+        explain::report(tables, &status)
     }
 
     /// Merges small files, and deletes those that were replaced more than `grace` ago (an hour if

@@ -48,6 +48,7 @@
 mod api;
 mod columns;
 mod error;
+mod explain;
 mod hash;
 mod ingest;
 mod operator;
@@ -64,6 +65,7 @@ mod time;
 
 pub use api::{Store, StoreOptions, Verified};
 pub use error::{Error, Result};
+pub use explain::suggest_pipeline;
 pub use pipeline::Pipeline;
 pub use pipeline::change::{Changes, Verdict};
 pub use query::{AsOf, Progress, Query, Session};

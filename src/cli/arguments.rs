@@ -21,6 +21,20 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Run the sample pipelines on the sample files, and tell what happens
+    Demo {
+        /// A new folder for the pipeline, files and store [default: a temporary one]
+        folder: Option<PathBuf>,
+    },
+    /// Write a pipeline for the files at a location
+    #[command(after_help = "Example:\n  latecomer init landing/purchases -o pipeline.sql")]
+    Init {
+        /// A folder, glob, or bucket prefix
+        location: String,
+        /// Write to this new file, and not to stdout
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
     /// Take new files and bring every view up to date
     #[command(after_help = "Examples:
   latecomer run pipeline.sql --store store --var landing=/srv/events
@@ -72,6 +86,37 @@ pub enum Command {
         store: StoreArguments,
         /// Only this source
         source: Option<String>,
+        #[command(flatten)]
+        now: Now,
+    },
+    /// Tell one event's story, from its file to the results it reached
+    #[command(after_help = "Example:\n  latecomer trace --store store purchases 7f3a9c")]
+    Trace {
+        #[command(flatten)]
+        store: StoreArguments,
+        /// The table that the event came to
+        source: String,
+        /// A value for each column of its key
+        #[arg(required = true, allow_negative_numbers = true)]
+        key: Vec<String>,
+    },
+    /// Show what each watermark bound, allowed lateness and dedup horizon would cost
+    #[command(after_help = "Example:\n  latecomer advise --store store --by country")]
+    Advise {
+        #[command(flatten)]
+        store: StoreArguments,
+        /// Advise for each value of this column
+        #[arg(long, value_name = "COLUMN")]
+        by: Option<String>,
+    },
+    /// Write one HTML page of charts, which works offline
+    #[command(after_help = "Example:\n  latecomer report --store store -o report.html")]
+    Report {
+        #[command(flatten)]
+        store: StoreArguments,
+        /// The page to write
+        #[arg(short, long, value_name = "FILE", default_value = "report.html")]
+        output: PathBuf,
         #[command(flatten)]
         now: Now,
     },

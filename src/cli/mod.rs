@@ -3,10 +3,14 @@
 
 mod arguments;
 mod console;
+mod demo;
 mod every;
 mod query;
 mod rows;
 
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -14,7 +18,7 @@ use latecomer::{Error, Range, ReconcileOptions, Result, RunOptions, Store, Store
 use serde_json::json;
 
 use self::arguments::{Arguments, Command, StatusFormat};
-use self::console::{Console, print};
+use self::console::{Console, failed_to, print};
 
 /// Differences that are printed; `system.reconciliations` has them all.
 const MOST_DIFFERENCES: usize = 1000;
@@ -102,6 +106,33 @@ fn carry_out(command: Command, console: Console) -> Result<Outcome> {
                 json!({"files": files, "faults": faults}),
             );
             return Ok(if faults == 0 { Outcome::Done } else { Outcome::Failed });
+        }
+        Command::Demo { folder } => demo::demo(folder)?,
+        Command::Init { location, output } => {
+            let pipeline = latecomer::suggest_pipeline(&location)?;
+            let write_new =
+                |path: &Path| File::create_new(path).and_then(|mut file| file.write_all(pipeline.as_bytes()));
+            output.map_or_else(
+                || print(&pipeline),
+                |path| write_new(&path).map_err(failed_to(format!("create {}", path.display()))),
+            )?;
+        }
+        Command::Trace { store, source, key } => {
+            let Some(story) = store.open(false)?.trace(&source, &key)? else {
+                console.say(
+                    "warning",
+                    format_args!("{source} has no event with this key; see system.files for the files taken\n"),
+                    json!({}),
+                );
+                return Ok(Outcome::Look);
+            };
+            print(story)?;
+        }
+        Command::Advise { store, by } => print(store.open(false)?.advise(by.as_deref())?)?,
+        Command::Report { store, output, now } => {
+            std::fs::write(&output, store.open(false)?.report(now.clock())?)
+                .map_err(failed_to(format!("write {}", output.display())))?;
+            console.say("info", format_args!("wrote {}\n", output.display()), json!({}));
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

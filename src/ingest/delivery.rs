@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::DataType;
 
 use super::judge::{Piece, Reject};
@@ -17,7 +17,7 @@ pub struct Delivery {
     /// The valid rows: the declared columns, `_file` and `_row`.
     pub rows: Vec<RecordBatch>,
     /// For each of them, its key's hash and its fingerprint; empty if the source has no key.
-    pub ids: Hashes,
+    pub ids: Vec<Hashes>,
     /// Each with its file.
     pub rejects: Vec<(String, Reject)>,
     /// The greatest event time of each partition.
@@ -28,6 +28,8 @@ pub struct Delivery {
     pub requeued: Vec<String>,
     /// How many of the last of `rows` are small, and how many rows they hold.
     small: (usize, usize),
+    /// The last file's name, repeated, which all its batches share.
+    names: Option<ArrayRef>,
 }
 
 impl Delivery {
@@ -38,14 +40,13 @@ impl Delivery {
     /// `number` gives the number in its file of each of the piece's rows.
     pub fn add(&mut self, file: &str, piece: Piece, number: impl Fn(i64) -> i64) -> Result<()> {
         let mut rejected = piece.rejects.iter().map(|reject| reject.row).peekable();
-        let numbers: Vec<_> =
-            (0..piece.read as i64).filter(|row| rejected.next_if_eq(row).is_none()).map(&number).collect();
+        let mut numbers = Vec::with_capacity(piece.valid.num_rows());
+        numbers.extend((0..piece.read as i64).filter(|row| rejected.next_if_eq(row).is_none()).map(&number));
         self.read += piece.read as i64;
         self.rejects.extend(
             piece.rejects.into_iter().map(|reject| (file.to_owned(), Reject { row: number(reject.row), ..reject })),
         );
-        self.ids.high.extend(piece.ids.high);
-        self.ids.low.extend(piece.ids.low);
+        self.ids.push(piece.ids);
         for (partition, time) in piece.newest {
             self.newest.entry(partition).and_modify(|newest| *newest = time.max(*newest)).or_insert(time);
         }
@@ -53,10 +54,14 @@ impl Delivery {
             return Ok(());
         }
         let schema = columns::extended(piece.valid.schema_ref(), [("_file", TEXT), ("_row", DataType::Int64)]);
-        let rows = columns::batch(
-            &schema,
-            [piece.valid.columns(), &[repeated_text(file, numbers.len()), integer_column(numbers)]].concat(),
-        )?;
+        let is_reusable = |names: &ArrayRef| names.len() >= numbers.len() && names.as_string_view().value(0) == file;
+        let names = self
+            .names
+            .take()
+            .filter(is_reusable)
+            .unwrap_or_else(|| repeated_text(file, numbers.len() + numbers.len() / 8));
+        let origin = [self.names.insert(names).slice(0, numbers.len()), integer_column(numbers)];
+        let rows = columns::batch(&schema, [piece.valid.columns(), &origin].concat())?;
         if rows.num_rows() >= CHUNK_ROWS / 16 || self.small.1 >= CHUNK_ROWS {
             self.coalesce()?;
         }

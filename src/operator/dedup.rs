@@ -59,10 +59,11 @@ pub fn deduplicate(
     source: &Source,
     state: &SourceState,
     rows: &[RecordBatch],
-    ids: Hashes,
+    ids: Vec<Hashes>,
 ) -> Result<Deduplicated> {
-    let (mut order, mut fingerprints) = (Sorted::new(&ids.high), ids.low);
-    drop(ids.high);
+    let (key_hashes, fingerprints): (Vec<_>, Vec<_>) = ids.into_iter().map(|ids| (ids.high, ids.low)).unzip();
+    let joined = |pieces: Vec<Vec<u64>>| pieces.concat();
+    let (mut order, mut fingerprints) = rayon::join(|| Sorted::new(&joined(key_hashes)), || joined(fingerprints));
     let found = state.ids.probe(
         &tx.objects,
         &shape(&source.name, Span::ZERO).schema,

@@ -49,19 +49,27 @@ pub fn step(feeder: &Feeder<'_>, state: &mut OperatorState) -> Result<Changes> {
 }
 
 /// The keyed state of a view's operator, by the names that [`OperatorState::parts`] gives.
-pub fn indexes<'a>(view: &View, state: &'a OperatorState) -> Vec<(&'static str, &'a Index, Shape)> {
+pub fn indexes<'a>(view: &View, state: &'a mut OperatorState) -> Vec<(&'static str, &'a mut Index, Shape)> {
     match &view.operator {
         Operator::Map => Vec::new(),
         Operator::Window(plan) => {
             let [groups, distinct, admitted] = window::shapes(view, plan);
             vec![
-                ("groups", &state.groups, groups),
-                ("distinct", &state.distinct, distinct),
-                ("admitted", &state.admitted, admitted),
+                ("groups", &mut state.groups, groups),
+                ("distinct", &mut state.distinct, distinct),
+                ("admitted", &mut state.admitted, admitted),
             ]
         }
-        Operator::Join(plan) => [("left", 0), ("right", 1)]
-            .map(|(name, side)| (name, &state.sides[side].rows, join::Layout::new(view, plan, side).index))
-            .into(),
+        Operator::Join(plan) => {
+            let sides = state.sides.iter_mut().zip(["left", "right"]).enumerate();
+            sides
+                .map(|(side, (state, name))| (name, &mut state.rows, join::Layout::new(view, plan, side).index))
+                .collect()
+        }
     }
+}
+
+/// Does the merge work that an operator's new rows have paid for.
+pub fn merge(tx: &Transaction, view: &View, state: &mut OperatorState) -> Result<()> {
+    indexes(view, state).into_iter().try_for_each(|(_, index, shape)| index.merge(tx, &shape))
 }

@@ -57,7 +57,11 @@ impl Pipeline {
             describe_steps(out, "    ", &branch.steps)?;
         }
         let reads_source = !view.branches().all(Branch::reads_view);
-        let late = if reads_source { format!("{} after", view.lateness) } else { "its inputs are final for".into() };
+        let late = if reads_source {
+            format!("the watermark is {} past", view.lateness)
+        } else {
+            "its inputs are final up to".into()
+        };
         match &view.operator {
             Operator::Map if reads_source => {
                 writeln!(out, "  state: none; a row is too late {} behind the watermark", view.lateness)?
@@ -85,7 +89,7 @@ fn describe_steps(out: &mut Formatter<'_>, indent: &str, steps: &Steps) -> fmt::
             }
             Step::Tag(_) => continue,
         };
-        let shown = scalars.iter().filter(|scalar| !scalar.label.is_empty() && scalar.column().is_none());
+        let shown = scalars.iter().filter(|scalar| !scalar.label.is_empty() && !scalar.is_trivial());
         let labels: Vec<_> = shown.map(|scalar| scalar.label.as_str()).collect();
         if !labels.is_empty() {
             writeln!(out, "{indent}{verb} {}", labels.join(between))?;

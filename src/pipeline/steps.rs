@@ -95,6 +95,14 @@ impl Scalar {
         self.logical.try_as_col()?.name[1..].parse().ok()
     }
 
+    /// Whether it is a constant, a column, or a column in another type: nothing worth showing in a plan.
+    pub fn is_trivial(&self) -> bool {
+        match &self.logical {
+            Expr::Cast(cast) => matches!(*cast.expr, Expr::Column(_)),
+            other => matches!(other, Expr::Column(_) | Expr::Literal(..)),
+        }
+    }
+
     fn used_columns(&self) -> Vec<usize> {
         let mut used: Vec<_> =
             self.logical.column_refs().iter().filter_map(|column| column.name[1..].parse().ok()).collect();

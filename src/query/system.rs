@@ -164,8 +164,8 @@ impl Tables {
 
     fn operator_state(&self, name: &str, part: &str) -> Result<Plan> {
         let pipeline = Pipeline::stored_in(&self.snapshot)?;
-        let indexes =
-            operator::indexes(&pipeline.views[pipeline.view_named(name)?], &self.snapshot.views[name].operator);
+        let mut state = self.snapshot.views[name].operator.clone();
+        let indexes = operator::indexes(&pipeline.views[pipeline.view_named(name)?], &mut state);
         let (_, index, shape) = indexes
             .iter()
             .find(|(known, ..)| *known == part)

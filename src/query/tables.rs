@@ -141,12 +141,10 @@ impl Tables {
         Ok(plan.filter(within(ident(DUE), periods))?)
     }
 
-    fn versions(&self, view: &ViewState, tables: &ViewTables) -> Result<Plan> {
-        let history = self.scan(&view.results.history, &tables.history, &[Period::ALL])?;
-        self.up_to(
-            self.scan(&view.results.finals, &tables.finals, &[Period::ALL])?.union(history.build()?)?,
-            "revision",
-        )
+    /// Every version in the files that may hold one due in `periods`.
+    pub fn versions(&self, view: &ViewState, tables: &ViewTables, periods: &[Period]) -> Result<Plan> {
+        let history = self.scan(&view.results.history, &tables.history, periods)?;
+        self.up_to(self.scan(&view.results.finals, &tables.finals, periods)?.union(history.build()?)?, "revision")
     }
 
     /// A view's versions that are current at the revision being read, and due in `periods`.
@@ -156,7 +154,7 @@ impl Tables {
         if self.as_of.is_none() {
             return self.current(&view.results, &tables, periods);
         }
-        Ok(newest(self.versions(&view, &tables)?, &KEY)?
+        Ok(newest(self.versions(&view, &tables, &[Period::ALL])?, &KEY)?
             .filter(!ident("deleted"))?
             .project(all_columns(&tables.finals.schema))?)
     }
@@ -170,7 +168,7 @@ impl Tables {
                 let reason = function("revision_reason", TEXT, vec![ident(REASON)], |codes| {
                     Ok(choice_column(&REASONS, states(&codes[0]).iter().map(|&code| code as usize)))
                 });
-                self.versions(view, &tables)?.project(shown().chain([
+                self.versions(view, &tables, &[Period::ALL])?.project(shown().chain([
                     result_key_column().alias("result_key"),
                     ident("deleted"),
                     reason.alias("revision_reason"),

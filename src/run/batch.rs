@@ -1,10 +1,11 @@
 //! One micro-batch, from delivered rows to a commit: dedup, then the views beside the writing of the
 //! event logs, then the side tables and the accounts.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use arrow::array::RecordBatch;
-use arrow::compute::filter_record_batch;
+use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::FilterBuilder;
 use rayon::prelude::*;
 use serde_json::json;
 
@@ -16,9 +17,9 @@ use crate::ingest::Delivery;
 use crate::operator::{Context, Flow, SetAside, dedup, watermark};
 use crate::pipeline::{Origin, Pipeline};
 use crate::state::schemas::{SourceTables, System};
-use crate::state::{Snapshot, SourceState, Tally};
+use crate::state::{Delays, Snapshot, SourceState, Tally};
 use crate::store::Transaction;
-use crate::time::Time;
+use crate::time::{Span, Time};
 
 /// A source's part of a batch, once deduplicated.
 pub struct Accepted {
@@ -30,6 +31,7 @@ pub struct Accepted {
     /// The source's watermark as the run began.
     pub watermark: Option<Time>,
     pub valid: usize,
+    pub copy_delays: Delays,
 }
 
 /// The ids that a batch adds to a source's index.
@@ -177,6 +179,9 @@ fn accept(
 
     let (schema, mut rest, mut next) =
         (SourceTables::new(&source.name, state).log.schema, is_new.as_slice(), state.log.appended.cast_signed());
+    let times = rows.iter().flat_map(|rows| columns::micros(rows.column(source.time)));
+    let copy_delays =
+        Delays::of(times.zip(&is_new).filter(|(_, is_new)| !**is_new).map(|(&time, _)| tx.clock - Time(time)));
     let longest = rows.iter().map(RecordBatch::num_rows).max().unwrap_or(0);
     let constants =
         [integer_column(vec![tx.revision.0.cast_signed(); longest]), time_column(vec![tx.clock.0; longest])];
@@ -186,11 +191,17 @@ fn accept(
         next += mask.true_count() as i64;
         (rows, next - mask.true_count() as i64..next, mask)
     });
+    let unstamped = Arc::new(schema.project(&Vec::from_iter(0..schema.fields().len() - 3))?);
     let events = numbered.collect::<Vec<_>>().into_par_iter().map(|(rows, numbers, mask)| {
-        let rows = columns::conform(
-            &filter_record_batch(&rows, &mask)?,
-            &std::sync::Arc::new(schema.project(&Vec::from_iter(0..schema.fields().len() - 3))?),
-        )?;
+        // A batch from one file shares its `_file` column with the others, and goes on doing so.
+        let (mut all, file) = (rows.columns().to_vec(), source.columns.len());
+        let (names, filter) = (all[file].as_string_view().clone(), FilterBuilder::new(&mask).optimize().build());
+        let is_one_file = names.views().iter().all(|name| *name == names.views()[0]);
+        for (at, column) in all.iter_mut().enumerate() {
+            *column =
+                if at == file && is_one_file { column.slice(0, filter.count()) } else { filter.filter(column)? };
+        }
+        let rows = columns::conform(&columns::batch(rows.schema_ref(), all)?, &unstamped)?;
         let [revision, clock] = constants.each_ref().map(|constant| constant.slice(0, rows.num_rows()));
         columns::batch(
             &schema,
@@ -198,7 +209,14 @@ fn accept(
         )
     });
     Ok((
-        Accepted { events: events.collect::<Result<_>>()?, conflicts, delivery, watermark: state.watermark, valid },
+        Accepted {
+            events: events.collect::<Result<_>>()?,
+            conflicts,
+            delivery,
+            watermark: state.watermark,
+            valid,
+            copy_delays,
+        },
         ids,
     ))
 }
@@ -223,13 +241,7 @@ fn store(
             .chain(&accepted.conflicts)
             .filter_map(|rows| columns::period_of(rows.column(source.time)));
         let expires = times.map(|times| times.to).chain(accepted.watermark).max().unwrap_or(Time::MIN);
-        state.ids.add(
-            tx,
-            &dedup::shape(&source.name, source.dedup_horizon.unwrap_or(pipeline.acceptance(index))),
-            &order,
-            &payload,
-            expires,
-        )
+        state.ids.add(tx, &dedup::shape(&source.name, Span::ZERO), &order, &payload, expires)
     };
     let (logged, indexed) = rayon::join(|| state.log.append(tx, &log, &accepted.events), add_ids);
     logged.and(indexed).map(|()| state)

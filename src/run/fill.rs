@@ -63,6 +63,7 @@ impl Run<'_> {
         let mut step = |flow: Flow, after, events: &[RecordBatch]| -> Result<()> {
             let outcome = views::maintain(context, view, &mut state, &flow, after, Time::MIN, None)?;
             errors.push(super::side_tables::errors(context, view, &outcome.set_aside, |_| events)?);
+            crate::operator::merge(tx, view, &mut state.operator)?;
             tx.flush()
         };
         let mut origins: Vec<_> = view.branches().map(|branch| branch.from).collect();

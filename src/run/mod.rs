@@ -142,7 +142,7 @@ impl<'a> Run<'a> {
                     let first = deliveries[source].read + 1;
                     Ok(deliveries[source].add(name, judge.judge(name, decoded)?, |row| first + row)?)
                 });
-                taken.map_err(|stop: Stop| Error::Usage(format!("cannot take the rows of {name}: {stop:?}")))?;
+                taken.map_err(|stop: Stop| Error::Usage(format!("cannot take the rows of {name}: {stop}")))?;
             }
             run.batch(deliveries, true, started)
         })

@@ -104,7 +104,7 @@ impl Run<'_> {
                 delivery.requeued.extend(valid.iter().map(|&row| reasons.value(row).to_owned()));
                 Ok(delivery.add(path, piece, |at| numbers[valid[at as usize]])?)
             });
-            decoded.map_err(|stop| Error::Usage(format!("cannot offer the rows of {path} again: {stop:?}")))?;
+            decoded.map_err(|stop| Error::Usage(format!("cannot offer the rows of {path} again: {stop}")))?;
         }
         columns::batch(rows.schema_ref(), [&rows.columns()[..8], &[integer_column(requeued)]].concat())
     }

@@ -195,6 +195,7 @@ fn tally(source: &Source, accepted: &Accepted, refused: impl Iterator<Item = usi
         conflicts: columns::row_count(&accepted.conflicts) as i64,
         ..Tally::default()
     };
+    tally.copy_delays = accepted.copy_delays.clone();
     tally.duplicates = accepted.valid as i64 - tally.accepted - tally.conflicts;
     delivery.rejects.iter().for_each(|(_, reject)| *tally.quarantined.entry(reject.reason.into()).or_default() += 1);
     for reason in &delivery.requeued {

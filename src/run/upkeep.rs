@@ -1,10 +1,11 @@
 //! A commit's bounded share of housekeeping: it forgets ids and drops events that nothing can need any
-//! more, and merges small files.
+//! more, and merges state and small files. It comes last, to reuse the batch's memory.
 
 use rayon::prelude::*;
 
 use super::Run;
 use crate::error::Result;
+use crate::operator;
 use crate::pipeline::{Origin, Pipeline, View};
 use crate::state::schemas::{SourceTables, ViewTables};
 use crate::state::{Head, Snapshot};
@@ -31,19 +32,24 @@ impl Run<'_> {
             });
             state.unchecked_from = state.unchecked_from.or(forgot.then_some(state.log.appended));
 
+            state.ids.merge(tx, &operator::dedup::shape(&source.name, source.dedup_horizon.unwrap_or(span)))?;
+            let tables = SourceTables::new(&source.name, state);
+            state.ledger.merge(tx, &tables.ledger)?;
+
             if let Some(expired) =
                 source.retention.and_then(|retention| Period::until(Time::MIN, needed_from.min(watermark - retention)))
             {
-                let (folder, cut) =
-                    (SourceTables::new(&source.name, state).log.folder, std::sync::Mutex::new(state.cut));
-                state.log.edit(tx, &folder, expired, |file| {
-                    let goes =
-                        expired.contains(file.times.to) && Transaction::revision_of(&file.path) < Some(tx.revision);
+                let cut = std::sync::Mutex::new(state.cut);
+                state.log.edit(tx, &tables.log.folder, expired, |file| {
+                    let goes = expired.contains(file.times.to) && !tx.has_written(file);
                     cut.lock().into_iter().filter(|_| goes).for_each(|mut cut| *cut = cut.max(Some(file.times.to)));
                     Ok(if goes { Vec::new() } else { vec![file.clone()] })
                 })?;
                 state.cut = cut.into_inner().unwrap_or(state.cut);
             }
+        }
+        for view in &pipeline.views {
+            operator::merge(tx, view, &mut self.next.views.entry(view.name.clone()).or_default().operator)?;
         }
         tidy(tx, pipeline, &mut self.next).map(drop)
     }

@@ -23,8 +23,9 @@ use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::{DataType as SqlType, Statement};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Word};
 use futures::StreamExt;
 
 pub use function::{Half, function, row_hash};
@@ -72,7 +73,13 @@ pub fn is_word(token: &TokenWithSpan, word: &str) -> bool {
 /// The tokens of `text`, without space, comments, or the word TABLE in Flink's `TUMBLE(TABLE t, ...)`.
 pub fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, ParserError> {
     let mut kept: Vec<TokenWithSpan> = Vec::new();
-    for token in Tokenizer::new(&GenericDialect, text).tokenize_with_location()? {
+    for mut token in Tokenizer::new(&GenericDialect, text).tokenize_with_location()? {
+        // System tables have a column named view, which the parser would take for the end of a SELECT list.
+        if let (Token::Word(word @ Word { keyword: Keyword::VIEW, .. }), Some(Token::Comma)) =
+            (&mut token.token, kept.last().map(|last| &last.token))
+        {
+            word.keyword = Keyword::NoKeyword;
+        }
         let in_window_call = match kept.as_slice() {
             [.., name, open] if open.token == Token::LParen => {
                 ["tumble", "hop", "session", "cumulate"].iter().any(|word| is_word(name, word))

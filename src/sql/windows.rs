@@ -94,6 +94,17 @@ impl WindowCall {
         }
     }
 
+    /// In words, if `expr` is one.
+    pub fn describe(expr: &Expr) -> Option<String> {
+        Some(match Self::of(expr)? {
+            (Self::Start(windows), time) => {
+                format!("the window of {} that {} is in", windows.size, time.human_display())
+            }
+            (Self::Starts(_), time) => format!("the windows that {} is in", time.human_display()),
+            (Self::End(_), _) => "its end".into(),
+        })
+    }
+
     /// The call that `expr` is, with its argument.
     pub fn of(expr: &Expr) -> Option<(Self, &Expr)> {
         let Expr::ScalarFunction(call) = expr else { return None };

@@ -15,7 +15,7 @@ use crate::hash::Sorted;
 use crate::store::{DataFile, Layout, Objects, Reader, Transaction};
 use crate::time::{Period, Span, Time};
 
-const PART_ROWS: usize = 1 << 21;
+const PART_ROWS: usize = 1 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Index {
@@ -141,17 +141,21 @@ impl Index {
         expires: Time,
     ) -> Result<()> {
         let added = order.hashes.len() as u64;
-        let (parts, merged) = rayon::join(|| shape.write(tx, order, payload, false), || self.merge(tx, shape, added));
-        merged?;
         if added > 0 {
+            let parts = shape.write(tx, order, payload, false)?;
             self.segments.push(Segment {
-                parts: parts?,
+                parts,
                 expiries: Period::at(expires),
                 arrived: tx.clock,
                 from: 0,
                 inputs: 0,
                 credit: 0,
             });
+            // As fast as rows arrive, and a little more, so that merges keep up.
+            self.segments
+                .iter_mut()
+                .filter(|segment| segment.inputs > 0)
+                .for_each(|merging| merging.credit += added + added / 8);
         }
         Ok(())
     }

@@ -15,18 +15,16 @@ use crate::time::Span;
 const TINY_ROWS: u64 = 4096;
 const FREE_ROWS: u64 = 1 << 16;
 const LEAST_SLICE: u64 = 1 << 19;
-const GREATEST_SLICE: u64 = 1 << 21;
+const GREATEST_SLICE: u64 = 3 << 19;
 
 impl Index {
-    /// Does the merge work that `added` new rows pay for.
-    pub(super) fn merge(&mut self, tx: &Transaction, shape: &Shape, added: u64) -> Result<()> {
+    /// Does the merge work that new rows have paid for.
+    pub fn merge(&mut self, tx: &Transaction, shape: &Shape) -> Result<()> {
         self.start_merge(shape);
         for at in (0..self.segments.len()).rev() {
             let inputs = self.segments[at].inputs;
             if inputs > 0 {
                 let (output, rest) = self.segments[at..].split_at_mut(1);
-                // As fast as rows arrive, and a little more, so that merges keep up.
-                output[0].credit += added + added / 8;
                 if advance(tx, shape, &mut output[0], &mut rest[..inputs])? {
                     self.segments.drain(at + 1..=at + inputs);
                 }
@@ -70,10 +68,17 @@ fn advance(tx: &Transaction, shape: &Shape, output: &mut Segment, inputs: &mut [
         if output.credit < remaining.min(LEAST_SLICE) {
             return Ok(false);
         }
+        if inputs.iter().flat_map(|segment| &segment.parts).any(|part| tx.has_written(&part.file)) {
+            tx.flush()?;
+        }
         let rows = output.credit.min(GREATEST_SLICE);
         output.credit -= rows;
         let to = if rows + rows / 4 >= remaining { u64::MAX } else { from + (u64::MAX - from) / remaining * rows };
-        output.parts.extend(merge_slice(tx, shape, inputs, from, to)?);
+        let middle = from + (to - from) / 2;
+        let halves =
+            if rows.min(remaining) > LEAST_SLICE { vec![(from, middle), (middle + 1, to)] } else { vec![(from, to)] };
+        let parts = halves.into_par_iter().map(|(from, to)| merge_slice(tx, shape, inputs, from, to));
+        output.parts.extend(parts.collect::<Result<Vec<_>>>()?.concat());
         if to == u64::MAX {
             (output.inputs, output.credit) = (0, 0);
             return Ok(true);
@@ -92,7 +97,11 @@ fn rows_from(part: &Part, from: u64) -> u64 {
 }
 
 fn merge_slice(tx: &Transaction, shape: &Shape, inputs: &[Segment], from: u64, to: u64) -> Result<Vec<Part>> {
-    let parts: Vec<_> = inputs.iter().flat_map(|segment| &segment.parts).filter(|part| part.least <= to).collect();
+    let parts: Vec<_> = inputs
+        .iter()
+        .flat_map(|segment| &segment.parts)
+        .filter(|part| part.least <= to && part.greatest >= from)
+        .collect();
     let read = parts.into_par_iter().map(|part| {
         let reader = Reader::open(&tx.objects, &part.file)?;
         let near = Directory::new(&reader, &part.file, part.least, part.greatest)

@@ -13,7 +13,7 @@ use crate::store::{DataFile, Layout, Objects, Reader, Transaction};
 use crate::time::{Period, Span};
 
 /// In memory; a batch's rows become several files, which are encoded side by side.
-const FILE_BYTES: usize = 40 << 20;
+const FILE_BYTES: usize = 32 << 20;
 const MERGED_BYTES: u64 = 16 << 20;
 const TINY_BYTES: u64 = 32 << 10;
 const FAN_IN: usize = 8;
@@ -140,8 +140,7 @@ impl Table {
 
     /// One bounded step of upkeep, on files that earlier commits wrote. Says whether it did anything.
     pub fn tidy(&mut self, tx: &Transaction, shape: &TableShape, retention: Option<Span>) -> Result<bool> {
-        let settled =
-            self.recent.iter().take_while(|file| Transaction::revision_of(&file.path) < Some(tx.revision)).count();
+        let settled = self.recent.iter().take_while(|file| !tx.has_written(file)).count();
         let sizes: Vec<_> = self.recent[..settled].iter().map(|file| file.size.max(TINY_BYTES)).collect();
         let unbroken = |files: &[DataFile]| files.windows(2).all(|pair| pair[0].first + pair[0].rows == pair[1].first);
         // Retention drops whole files, so those that end far apart stay apart.

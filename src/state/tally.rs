@@ -31,6 +31,8 @@ pub struct Tally {
     /// Of on-time, late and too-late rows, in millionths.
     pub(crate) amounts: [i128; 3],
     pub(crate) delays: Delays,
+    /// How long after their event time duplicates and conflicts were read.
+    pub(crate) copy_delays: Delays,
 }
 
 impl Tally {
@@ -58,6 +60,7 @@ impl Tally {
             .for_each(|(reason, rows)| *self.quarantined.entry(reason.clone()).or_default() += rows);
         self.amounts.iter_mut().zip(other.amounts).for_each(|(sum, amount)| *sum = sum.saturating_add(amount));
         self.delays.add(&other.delays);
+        self.copy_delays.add(&other.copy_delays);
     }
 }
 

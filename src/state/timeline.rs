@@ -240,9 +240,7 @@ impl Timeline {
             return Ok(());
         }
         self.added += 1;
-        let committed =
-            |layer: &Layer| layer.files().all(|file| Transaction::revision_of(&file.path) < Some(tx.revision));
-        if !self.layers.iter().all(committed) {
+        if self.files().any(|file| tx.has_written(file)) {
             tx.flush()?;
         }
         if self.files().map(|file| file.rows).sum::<u64>() <= SMALL_ROWS {

@@ -87,7 +87,9 @@ pub(super) fn encode(
     }
 
     let rows = row_count(batches);
-    let expected = value_bytes(largest) / largest.num_rows().max(1) * rows + attachment.len();
+    let expected = value_bytes(largest) / largest.num_rows().max(1) * rows / if layout.packed { 2 } else { 1 }
+        + attachment.len()
+        + rows;
     let mut writer =
         ArrowWriter::try_new(Vec::with_capacity(expected + BLOCK), schema.clone(), Some(properties.build()))?;
     for rows in batches {

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::time::{Revision, Time};
 
 /// Encoded bytes that may wait for a slow store before writers pause.
-const IN_FLIGHT_BYTES: u32 = 128 << 20;
+const IN_FLIGHT_BYTES: u32 = 64 << 20;
 
 pub struct Transaction {
     pub objects: Objects,
@@ -66,10 +66,16 @@ impl Transaction {
 
     /// Waits until every file written so far is durable.
     pub fn flush(&self) -> Result<()> {
-        let uploads = std::mem::take(&mut *self.uploads.lock().unwrap_or_else(PoisonError::into_inner));
-        block_on(futures::future::join_all(uploads))
+        // Held while waiting, so that a second caller cannot find nothing to wait for too soon.
+        let mut uploads = self.uploads.lock().unwrap_or_else(PoisonError::into_inner);
+        block_on(futures::future::join_all(uploads.drain(..)))
             .into_iter()
             .try_for_each(|upload| upload.map_err(Error::io("write a file"))?)
+    }
+
+    /// Whether `file` is one of this transaction's, and so perhaps not yet readable.
+    pub fn has_written(&self, file: &DataFile) -> bool {
+        Self::revision_of(&file.path) == Some(self.revision)
     }
 
     /// The paths written so far, which the caller now answers for.

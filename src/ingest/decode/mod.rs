@@ -62,6 +62,16 @@ pub enum Stop {
     Io(io::Error),
 }
 
+impl std::fmt::Display for Stop {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Rewritten => out.write_str("it was rewritten"),
+            Self::Undecodable(cause) => cause.fmt(out),
+            Self::Io(cause) => cause.fmt(out),
+        }
+    }
+}
+
 impl From<io::Error> for Stop {
     fn from(error: io::Error) -> Self {
         // A decompressor's complaints are I/O errors too, but have no system or bucket behind them.

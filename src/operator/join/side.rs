@@ -249,9 +249,6 @@ impl Layout {
                     .then(|| Arc::new(BooleanArray::from(vec![is_removal; rows.rows.num_rows()])) as ArrayRef),
             );
             index.add(tx, &self.index, &rows.order, &payload, newest)?;
-            if is_removal {
-                tx.flush()?;
-            }
         }
         index.expire(|newest, _| newest + self.needed_for < settled);
         Ok(())

@@ -68,12 +68,9 @@ pub fn lower<'a>(pipeline: &'a mut Pipeline, definition: Definition<'a>, plan: L
     let first = pipeline.views.len();
     let mut lowering = Lowering { pipeline, definition };
     let mut relation = lowering.relation(&plan)?;
-    let plain = relation
-        .types
-        .iter()
-        .zip(&names)
-        .enumerate()
-        .map(|(position, (kind, name))| Ok((converted(position, kind, &storable(kind, name)?), name.clone())));
+    let plain = relation.types.iter().zip(&names).enumerate().map(|(position, (kind, name))| {
+        Ok((converted(position, kind, &storable(kind, name)?), format!("the type of {name}")))
+    });
     let plain = plain.collect::<Lowered<Vec<_>>>()?;
     lowering.project(&mut relation, plain)?;
     let schema = columns::schema(names.into_iter().zip(relation.types.clone()));
@@ -120,7 +117,7 @@ fn converted(position: usize, from: &DataType, to: &DataType) -> Expr {
 /// `expr` over the positions of `schema`'s columns, with how the user wrote it.
 fn positional(expr: &Expr, schema: &DFSchema) -> Lowered<Labelled> {
     let expr = expr.clone().unalias_nested().data;
-    let label = expr.human_display().to_string();
+    let label = WindowCall::describe(&expr).unwrap_or_else(|| expr.human_display().to_string());
     let rewritten = expr.transform_up(|expr| match &expr {
         Expr::Column(column) => Ok(Transformed::yes(at(schema.index_of_column(column)?))),
         _ => Ok(Transformed::no(expr)),
