@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::explain;
 use crate::pipeline::Pipeline;
 use crate::pipeline::change::Changes;
+use crate::query::Resources;
 use crate::query::{AsOf, Session, Tables};
 use crate::reconcile::{self, ReconcileOptions, Reconciliation};
 use crate::run::{self, DEFAULT_MEMORY, Run, RunOptions, Summary};
@@ -40,7 +41,7 @@ pub struct StoreOptions {
 #[derive(Clone, Debug)]
 pub struct Store {
     objects: Objects,
-    memory: usize,
+    resources: Resources,
 }
 
 /// What [`Store::verify`] found.
@@ -69,16 +70,29 @@ impl Store {
         if memory < LEAST_MEMORY {
             return Err(Error::Usage("the memory limit must be at least 64MB".into()));
         }
-        Ok(Self { objects: Objects::open(location, options.create, options.cache)?, memory })
+        Ok(Self {
+            objects: Objects::open(location, options.create, options.cache)?,
+            resources: Resources { memory, cluster: None },
+        })
     }
 
     /// A store at the root of any [`ObjectStore`] that has put-if-absent.
     pub fn from_object_store(store: Arc<dyn ObjectStore>) -> Self {
-        Self { objects: Objects::new(store.clone(), &store.to_string()), memory: DEFAULT_MEMORY }
+        Self {
+            objects: Objects::new(store.clone(), &store.to_string()),
+            resources: Resources { memory: DEFAULT_MEMORY, cluster: None },
+        }
+    }
+
+    /// The same store, with queries, reconciles and rebuilds run by the Ballista scheduler at `url`.
+    #[cfg(feature = "cluster")]
+    pub fn on_cluster(mut self, url: &str) -> Result<Self> {
+        self.resources.cluster = Some(Arc::new(crate::cluster::Client::connect(url)?));
+        Ok(self)
     }
 
     fn start<'a>(&self, head: Head, pipeline: &'a Pipeline, options: &RunOptions) -> Result<Run<'a>> {
-        Run::new(head, pipeline, options, self.memory)
+        Run::new(head, pipeline, options, self.resources.clone())
     }
 
     /// Takes the new files of every source, and brings every view up to date.
@@ -122,12 +136,12 @@ impl Store {
     }
 
     fn tables(&self) -> Result<Tables> {
-        Tables::new(&self.objects, Head::load_existing(&self.objects)?.snapshot, self.memory, Arc::default())
+        Tables::new(&self.objects, Head::load_existing(&self.objects)?.snapshot, &self.resources, Arc::default())
     }
 
     /// Compares final rows with a batch recomputation, and records or corrects the differences.
     pub fn reconcile(&self, options: &ReconcileOptions) -> Result<Reconciliation> {
-        reconcile::reconcile(&self.objects, options, self.memory)
+        reconcile::reconcile(&self.objects, options, &self.resources)
     }
 
     /// How the store stands by `clock`.

@@ -135,6 +135,11 @@ pub fn integers(column: &ArrayRef) -> &[i64] {
     column.as_primitive::<Int64Type>().values()
 }
 
+/// The keys of rows whose key starts at column `key`.
+pub fn keys(rows: &RecordBatch, key: usize) -> impl Iterator<Item = (i64, i64)> + '_ {
+    integers(rows.column(key)).iter().copied().zip(integers(rows.column(key + 1)).iter().copied())
+}
+
 pub fn hashes(column: &ArrayRef) -> &[u64] {
     column.as_primitive::<UInt64Type>().values()
 }
@@ -156,6 +161,10 @@ pub fn integer_column(values: impl Into<Int64Array>) -> ArrayRef {
 
 pub fn time_column(values: impl Into<TimestampMicrosecondArray>) -> ArrayRef {
     Arc::new(values.into().with_timezone("UTC"))
+}
+
+pub fn map_times(times: &ArrayRef, change: impl Fn(i64) -> i64) -> ArrayRef {
+    time_column(times.as_primitive::<TimestampMicrosecondType>().unary::<_, TimestampMicrosecondType>(change))
 }
 
 pub fn text_column<S: AsRef<str>>(values: impl IntoIterator<Item = Option<S>>) -> ArrayRef {

@@ -52,7 +52,7 @@ pub enum Error {
     },
     /// DataFusion, Arrow or Parquet failed.
     #[error("{}", .0.strip_backtrace())]
-    Engine(#[from] DataFusionError),
+    Engine(#[source] DataFusionError),
 }
 
 impl Error {
@@ -66,6 +66,19 @@ impl Error {
         action: impl Into<String>,
     ) -> impl FnOnce(E) -> Self {
         move |cause| Self::Io { action: action.into(), cause: cause.into() }
+    }
+}
+
+impl From<DataFusionError> for Error {
+    /// One of ours that passed through DataFusion keeps its kind.
+    fn from(error: DataFusionError) -> Self {
+        let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
+        match causes.find_map(|cause| cause.downcast_ref::<Self>()) {
+            Some(Self::Usage(message)) => Self::Usage(message.clone()),
+            Some(Self::Damaged { path, fault }) => Self::Damaged { path: path.clone(), fault },
+            Some(Self::Io { action, cause }) => Self::io(action)(cause.to_string()),
+            _ => Self::Engine(error),
+        }
     }
 }
 

@@ -110,6 +110,16 @@ impl Hashes {
     }
 }
 
+/// A row's key as users see it.
+pub fn result_key((high, low): (i64, i64)) -> String {
+    format!("{high:016x}{low:016x}")
+}
+
+/// What a join's results know input rows by, from the two halves of their keys.
+pub fn row_ids(key: &[ArrayRef]) -> Result<ArrayRef> {
+    Ok(arrow::compute::kernels::numeric::add_wrapping(&key[0], &key[1])?)
+}
+
 /// Hashes in ascending order, each with the position it had. Equal hashes keep their order.
 #[derive(Default)]
 pub struct Sorted {

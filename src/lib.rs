@@ -46,16 +46,20 @@
 #![forbid(unsafe_code)]
 
 mod api;
+#[cfg(feature = "cluster")]
+pub mod cluster;
 mod columns;
 mod error;
 mod explain;
 mod hash;
 mod ingest;
+mod json;
 mod operator;
 mod pipeline;
 mod query;
 mod reconcile;
 mod run;
+mod sink;
 mod spool;
 mod sql;
 mod state;
@@ -73,7 +77,7 @@ pub use reconcile::{Difference, Limit, Range, ReconcileOptions, Reconciliation};
 pub use run::{RunOptions, SourceSummary, Summary};
 pub use state::Tally;
 pub use state::vacuum::Vacuumed;
-pub use status::{Hold, Metric, SourceStatus, StateSize, Status, ViewStatus};
+pub use status::{Hold, Metric, SinkStatus, SourceStatus, StateSize, Status, ViewStatus};
 pub use store::CacheOptions;
 pub use time::{Clock, Revision, Span, Time};
 pub use {arrow, object_store};

@@ -138,11 +138,42 @@ pub enum Command {
         #[command(flatten)]
         store: StoreArguments,
     },
+    /// Start a Ballista server for --cluster; it has no authentication
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  latecomer cluster scheduler\n  latecomer cluster executor --scheduler df://localhost:50050"
+    )]
+    Cluster(Server),
     /// Print a completion script for a shell
     #[command(
         after_help = "Example:\n  latecomer completions bash > ~/.local/share/bash-completion/completions/latecomer"
     )]
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum Server {
+    /// Take jobs from clients, and share them out among executors
+    Scheduler {
+        /// A port of loopback, or ADDRESS:PORT
+        #[arg(long, value_name = "[ADDRESS:]PORT", default_value = "50050", value_parser = address)]
+        bind: std::net::SocketAddr,
+    },
+    /// Run a scheduler's tasks, reading the store with this process's own credentials
+    Executor {
+        /// The scheduler
+        #[arg(long, value_name = "URL", default_value = "df://127.0.0.1:50050")]
+        scheduler: String,
+        /// A port of loopback, or ADDRESS:PORT; the next port is used too
+        #[arg(long, value_name = "[ADDRESS:]PORT", default_value = "50051", value_parser = address)]
+        bind: std::net::SocketAddr,
+        /// The name that other machines reach this one by
+        #[arg(long, value_name = "NAME")]
+        host: Option<String>,
+        /// The memory that tasks use before they spill [default: most of the machine's]
+        #[arg(long, value_name = "SIZE", value_parser = size)]
+        memory_limit: Option<u64>,
+    },
 }
 
 #[derive(Args)]
@@ -227,6 +258,9 @@ pub struct Run {
     /// Recompute this view, and those downstream, from the event logs
     #[arg(long, value_name = "VIEW")]
     pub rebuild: Vec<String>,
+    /// Run batch work on the Ballista scheduler at this address
+    #[arg(long, value_name = "URL", requires = "rebuild")]
+    pub cluster: Option<String>,
     /// List every folder, whatever a source's lookback
     #[arg(long)]
     pub rescan: bool,
@@ -243,6 +277,9 @@ pub struct Query {
     pub file: Option<PathBuf>,
     #[arg(long, value_enum, default_value_t = RowFormat::Table)]
     pub format: RowFormat,
+    /// Run batch work on the Ballista scheduler at this address
+    #[arg(long, value_name = "URL")]
+    pub cluster: Option<String>,
     /// Read the tables as they were at a revision, or at a processing time
     #[arg(long, value_name = "REVISION|TIME")]
     pub as_of: Option<AsOf>,
@@ -252,7 +289,7 @@ pub struct Query {
 pub struct Reconcile {
     #[command(flatten)]
     pub store: StoreArguments,
-    /// Only this view, and what its corrections change downstream
+    /// Only this view, those that it reads, and what their corrections change
     #[arg(long)]
     pub view: Option<String>,
     /// Compare the rows from this event time on
@@ -273,6 +310,9 @@ pub struct Reconcile {
     /// Apply this recorded difference, unless its row has changed since
     #[arg(long, value_name = "ID", conflicts_with_all = ["from", "to", "all", "view", "max_change"])]
     pub approve: Vec<String>,
+    /// Run batch work on the Ballista scheduler at this address
+    #[arg(long, value_name = "URL")]
+    pub cluster: Option<String>,
     /// Who decided, for the record
     #[arg(long, value_name = "NAME", env = "USER")]
     pub by: Option<String>,

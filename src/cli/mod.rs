@@ -2,6 +2,7 @@
 //! says which of done, failed, wrong or done-but-look it was.
 
 mod arguments;
+mod cluster;
 mod console;
 mod demo;
 mod every;
@@ -42,7 +43,7 @@ pub fn main() -> ExitCode {
     let console = Console(arguments.log_format);
     let outcome = carry_out(arguments.command, console).unwrap_or_else(|error| match error {
         // The reader of our output, such as `head`, has all that it wants.
-        Error::Io { .. } if error.to_string().contains("Broken pipe") => Outcome::Done,
+        Error::Io { .. } | Error::Engine(_) if error.to_string().contains("Broken pipe") => Outcome::Done,
         error => {
             console.error(&error);
             if error.is_usage() { Outcome::Wrong } else { Outcome::Failed }
@@ -107,8 +108,12 @@ fn carry_out(command: Command, console: Console) -> Result<Outcome> {
             );
             return Ok(if faults == 0 { Outcome::Done } else { Outcome::Failed });
         }
+        Command::Cluster(server) => cluster::serve(server)?,
         Command::Demo { folder } => demo::demo(folder)?,
         Command::Init { location, output } => {
+            if let Some(path) = output.as_ref().filter(|path| path.exists()) {
+                return Err(Error::Usage(format!("{} is there already; name a new file", path.display())));
+            }
             let pipeline = latecomer::suggest_pipeline(&location)?;
             let write_new =
                 |path: &Path| File::create_new(path).and_then(|mut file| file.write_all(pipeline.as_bytes()));
@@ -145,7 +150,7 @@ fn carry_out(command: Command, console: Console) -> Result<Outcome> {
 
 fn run(arguments: &arguments::Run, console: Console) -> Result<Outcome> {
     let pipeline = arguments.pipeline.load()?;
-    let store = arguments.store.open(true)?;
+    let store = cluster::attach(arguments.store.open(true)?, arguments.cluster.as_deref())?;
     let options = RunOptions {
         clock: arguments.now.clock(),
         advance_to: arguments.advance_to.clone(),
@@ -163,7 +168,8 @@ fn run(arguments: &arguments::Run, console: Console) -> Result<Outcome> {
 }
 
 fn reconcile(arguments: arguments::Reconcile, console: Console) -> Result<Outcome> {
-    let arguments::Reconcile { store, view, from, to, all, apply, max_change, approve, by, note, now } = arguments;
+    let arguments::Reconcile { store, view, from, to, all, apply, max_change, approve, cluster, by, note, now } =
+        arguments;
     let range = match (from, to) {
         _ if !approve.is_empty() => Range::Approve(approve),
         _ if all => Range::All,
@@ -172,7 +178,7 @@ fn reconcile(arguments: arguments::Reconcile, console: Console) -> Result<Outcom
         (from, to) => Range::Between(from, to),
     };
     let (store, options) = (
-        store.open(false)?,
+        cluster::attach(store.open(false)?, cluster.as_deref())?,
         ReconcileOptions {
             view,
             range,

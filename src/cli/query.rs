@@ -11,7 +11,7 @@ use super::console::{Console, print};
 use super::rows;
 
 pub fn query(arguments: &arguments::Query, console: Console) -> Result<()> {
-    let store = arguments.store.open(false)?;
+    let store = super::cluster::attach(arguments.store.open(false)?, arguments.cluster.as_deref())?;
     let session = store.session(arguments.as_of)?;
     let unreadable = |name: String| move |cause| Error::Usage(format!("cannot read {name}: {cause}"));
     let sql = match (&arguments.sql, &arguments.file) {

@@ -4,7 +4,6 @@ use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::json::writer::{LineDelimited, WriterBuilder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches_with_options;
 use latecomer::{Query, Result};
@@ -27,10 +26,7 @@ pub fn write(query: &Query<'_>, format: RowFormat) -> Result<()> {
             writeln!(out, "{}", pretty_format_batches_with_options(&batches, &FormatOptions::new().with_null("NULL"))?)
                 .map_err(failed_to("write to stdout"))?;
         }
-        RowFormat::Json => {
-            let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(&mut out);
-            query.run(|rows| Ok(writer.write(&rows)?))?;
-        }
+        RowFormat::Json => query.write_json(&mut out)?,
         RowFormat::Csv => {
             let mut writer = arrow::csv::Writer::new(&mut out);
             writer.write(&flattened(&nothing)?)?;

@@ -110,6 +110,7 @@ pub fn suggest_pipeline(location: &str) -> Result<String> {
     } else {
         std::path::absolute(location).unwrap_or(location.into())
     };
+    let header = if sample.is_headerless { ", header = 'false'" } else { "" };
     let total = amount
         .map(|amount| {
             format!(", sum({0}) AS {1}", amount.name, as_sql(&format!("total_{}", amount.name.trim_matches('"'))))
@@ -118,7 +119,7 @@ pub fn suggest_pipeline(location: &str) -> Result<String> {
     let _ = write!(
         text,
         "    -- How far out of order events usually are. `latecomer advise` measures it.\n    WATERMARK FOR {at} AS {at} - INTERVAL '5 minutes'\n\
-         ) WITH (location = {});\n\n-- Late rows go on correcting an hour for this long.\n\
+         ) WITH (location = {}{header});\n\n-- Late rows go on correcting an hour for this long.\n\
          CREATE MATERIALIZED VIEW {stem}_hourly WITH (allowed_lateness = '24 hours') AS\nSELECT window_start, window_end, count(*) AS events{total}\n\
          FROM TUMBLE({table}, {at}, INTERVAL '1 hour')\nGROUP BY window_start, window_end;\n",
         literal(&place.display().to_string())
@@ -181,6 +182,7 @@ fn declared(kind: &DataType, name: &str) -> Option<String> {
             format!("ARRAY<{}>", declared(item.data_type(), "").unwrap_or("TEXT".into()))
         }
         _ if is_time_name(name) => return None,
+        DataType::UInt64 => "DECIMAL(20, 0)".into(),
         kind if kind.is_integer() => "BIGINT".into(),
         kind if kind.is_floating() => "DOUBLE".into(),
         _ => "TEXT".into(),
@@ -195,8 +197,12 @@ fn inferred(name: &str, values: &[&str], semicolons: bool) -> (String, Option<St
     let is_code = values.iter().any(|value| {
         value.len() > 1 && value.starts_with(['0', '+']) && value.bytes().skip(1).all(|byte| byte.is_ascii_digit())
     });
-    let places =
-        values.iter().filter_map(|value| value.rfind(['.', ',']).map(|mark| value.len() - mark - 1)).max().unwrap_or(0);
+    let places_of = |value: &&str| {
+        let (digits, exponent) = value.split_once(['e', 'E']).filter(|_| is_number(value)).unwrap_or((value, "0"));
+        let written = digits.rfind(['.', ',']).map_or(0, |mark| digits.len() - mark - 1);
+        written.saturating_add_signed(exponent.parse::<isize>().unwrap_or(0).saturating_neg())
+    };
+    let places = values.iter().map(places_of).max().unwrap_or(0);
     let may_be_time = is_time_name(name) || !values.iter().any(is_number);
     let candidates = [
         ("BOOLEAN".into(), DataType::Boolean, values.iter().all(|value| value.len() > 1 && !is_number(value))),

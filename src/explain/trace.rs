@@ -28,20 +28,26 @@ fn field(rows: &RecordBatch, name: &str, row: usize) -> String {
     rows.column_by_name(name).and_then(|column| display(column, row)).unwrap_or("NULL".into())
 }
 
+fn one_line(text: &str) -> String {
+    text.chars()
+        .map(|letter| if letter.is_control() { letter.escape_debug().to_string() } else { letter.into() })
+        .collect()
+}
+
 fn values(rows: &RecordBatch, count: usize, row: usize) -> String {
     let each = rows
         .schema_ref()
         .fields()
         .iter()
         .take(count)
-        .map(|column| format!("{}={}", column.name(), field(rows, column.name(), row).escape_debug()));
+        .map(|column| format!("{}={}", column.name(), one_line(&field(rows, column.name(), row))));
     each.collect::<Vec<_>>().join(" ")
 }
 
 fn place(rows: &RecordBatch, row: usize) -> String {
     let [file, number, revision, clock] =
         ["_file", "_row", "_revision", "_ingested_at"].map(|name| field(rows, name, row));
-    format!("{} row {number}, in revision {revision} at {clock}", file.escape_debug())
+    format!("{} row {number}, in revision {revision} at {clock}", one_line(&file))
 }
 
 /// Whether a row has the key that the user wrote: one value for each key column, or all joined by commas.
@@ -86,7 +92,7 @@ pub fn trace(tables: &Tables, name: &str, key: &[String]) -> Result<Option<Strin
     let mentions = key
         .iter()
         .flat_map(|part| part.split(','))
-        .fold(ident("_requeued").is_null(), |all, part| all.and(contains(ident("raw"), lit(part))));
+        .fold(lit(true), |all, part| all.and(contains(ident("raw"), lit(part))));
     let (events, quarantined) =
         (find(&state.log, &shapes.log, is_wanted.clone())?, find(&state.quarantine, &shapes.quarantine, mentions)?);
     let (conflicts, refusals) = (
@@ -154,6 +160,13 @@ fn follow(
     refused_by: &[String],
     story: &mut String,
 ) -> Result<()> {
+    let Some((&origin, rows)) = reached.iter().next() else { return Ok(()) };
+    let place = [
+        ("input", lit(pipeline.name_of(origin))),
+        ("_file", lit(field(rows, "_file", 0))),
+        ("_row", lit(field(rows, "_row", 0))),
+    ];
+    let event = place.into_iter().fold(lit(true), |all, (column, value)| all.and(ident(column).eq(value)));
     for (index, view) in pipeline.views.iter().enumerate() {
         if !view.branches().any(|branch| reached.contains_key(&branch.from)) {
             continue;
@@ -170,16 +183,11 @@ fn follow(
                 .limit(0, Some(MOST_ROWS))?,
         )?;
         if !view.hidden {
-            let _ = writeln!(
-                story,
-                "view {}:{}",
-                view.name,
-                if versions.num_rows() == 0 {
-                    " in no result: refused, filtered out, or still waiting for a partner"
-                } else {
-                    ""
-                }
-            );
+            let failure =
+                failure(tables, view, &event)?.map(|cause| format!(" failed on it: {cause}; see {}_errors", view.name));
+            let absence = (versions.num_rows() == 0)
+                .then(|| " in no result: refused, filtered out, or still waiting for a partner".into());
+            let _ = writeln!(story, "view {}:{}", view.name, failure.or(absence).unwrap_or_default());
             for row in 0..versions.num_rows() {
                 let reason = REASONS[states(&versions.columns()[versions.num_columns() - 1])[row] as usize];
                 let state = if field(&versions, "deleted", row) == "true" {
@@ -198,6 +206,14 @@ fn follow(
         reached.insert(Origin::View(index), versions);
     }
     Ok(())
+}
+
+/// Why `view` failed on the event that `event` picks out of its errors table, if it did.
+fn failure(tables: &Tables, view: &View, event: &Expr) -> Result<Option<String>> {
+    let state = &tables.snapshot.views[&view.name];
+    let errors = tables.scan(&state.errors, &ViewTables::new(&view.name, state).errors, &[Period::ALL])?;
+    let found = sql::collect(&tables.session, errors.filter(event.clone())?.limit(0, Some(1))?)?;
+    Ok((found.num_rows() > 0).then(|| field(&found, "cause", 0)))
 }
 
 /// Whether a version of `view` is fed by the `reached` rows, and when such versions are due.

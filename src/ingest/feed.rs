@@ -8,6 +8,7 @@ use std::sync::{Arc, Once};
 use super::decode::{self, Next, Stop, Task, Tasks};
 use super::discover::LandingFile;
 use super::judge::Piece;
+use super::judge::expected_names;
 use super::ledger::{Entry, Known, Position, Status};
 use super::{Delivery, Findings};
 use crate::error::Result;
@@ -210,16 +211,17 @@ impl Feed {
         };
         findings.problems.extend(problem.iter().map(|problem| format!("{path} {problem}")));
         if self.grew {
-            findings
-                .problems
-                .push(format!("{path}: a line grew after it was taken; its new form is in {}_quarantine", source.name));
+            findings.problems.push(format!(
+                "{path}: a line grew after it was taken; one of its two forms is in {}_quarantine",
+                source.name
+            ));
         } else if self.read > 0 && self.valid == 0 {
             findings
                 .problems
                 .push(format!("{path}: all {} new rows were quarantined; see {}_quarantine", self.read, source.name));
         }
-        for (column, _) in source.columns.iter().zip(&self.seen).filter(|(_, seen)| !**seen && self.read > 0) {
-            findings.lack(&column.from, path, &self.unclaimed);
+        for (name, _) in expected_names(source).zip(&self.seen).filter(|(_, seen)| !**seen && self.read > 0) {
+            findings.lack(&name, path, &self.unclaimed);
         }
         (status, problem)
     }

@@ -39,7 +39,7 @@ pub struct Piece {
     pub ids: Hashes,
     /// The greatest event time of each partition.
     pub newest: BTreeMap<String, Time>,
-    /// For each declared column, whether any row had it.
+    /// For each of [`expected_names`], whether any row had it.
     pub seen: Vec<bool>,
     pub unclaimed: BTreeSet<String>,
 }
@@ -52,6 +52,14 @@ pub fn folder_value(path: &str, name: &str) -> Option<Option<String>> {
         .next()
         .map(|(_, value)| value.into_owned());
     Some(decoded.filter(|value| value != "__HIVE_DEFAULT_PARTITION__"))
+}
+
+/// The declared columns as the files name them, each followed by its fields if it is a STRUCT.
+pub fn expected_names(source: &Source) -> impl Iterator<Item = String> + '_ {
+    source.columns.iter().flat_map(|column| {
+        let fields = if let DataType::Struct(fields) = &column.kind { &fields[..] } else { &[] };
+        [column.from.clone()].into_iter().chain(fields.iter().map(|field| format!("{}.{}", column.from, field.name())))
+    })
 }
 
 /// For each row, the hash of its key in `high` and its fingerprint in `low`.
@@ -96,6 +104,8 @@ impl Judge<'_> {
             for (row, fault) in faults {
                 verdicts.entry(row).or_insert_with(|| ("bad_value", format!("{}: {fault}", column.name)));
             }
+            let fields = column_values.as_struct_opt().map(|outer| outer.columns()).unwrap_or_default();
+            seen.extend(fields.iter().map(|field| field.null_count() < read || column_values.null_count() == read));
             values.push(column_values);
         }
         for (column, values) in

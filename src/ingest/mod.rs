@@ -46,6 +46,7 @@ impl Findings {
     fn lack(&mut self, column: &str, path: &str, others: &BTreeSet<String>) {
         let hint = || {
             nearest(column, others.iter().map(String::as_str))
+                .filter(|name| !column.contains('.') || strsim::jaro(name, column) > 0.7)
                 .map(|name| format!("; the nearest name there is '{name}'"))
                 .unwrap_or_default()
         };

@@ -7,6 +7,7 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use std::io::Read;
 
 use super::convert::is_null_word;
+use super::convert::time::instant;
 use super::decode::{Header, Stop, arrow_batches, decoded_text, format_of, parquet_metadata};
 use super::discover::LandingFile;
 use super::feed::guarded;
@@ -24,6 +25,7 @@ pub struct Sample {
     pub columns: Vec<Sampled>,
     pub rows: usize,
     pub has_semicolons: bool,
+    pub is_headerless: bool,
 }
 
 pub struct Sampled {
@@ -126,7 +128,19 @@ impl Sample {
         let filled = |header: &Header| {
             header.names.iter().filter(|name| name.starts_with(|letter: char| !letter.is_ascii_digit())).count()
         };
-        let Some(header) = Header::candidates(text, format, None).into_iter().rev().max_by_key(filled) else { return };
+        let candidates = || Header::candidates(text, format, None).into_iter().rev();
+        let has_time = |line: &Header| line.names.iter().any(|name| instant(name, &Spelling::default()).is_ok());
+        let widest = candidates().max_by_key(|line| line.names.len());
+        let header = match widest.filter(|line| has_time(line) && line.line_ends == 1) {
+            Some(mut first) => {
+                (first.names, first.line_ends) =
+                    ((1..=first.names.len()).map(|number| format!("column_{number}")).collect(), 0);
+                self.is_headerless = true;
+                Some(first)
+            }
+            None => candidates().max_by_key(filled),
+        };
+        let Some(header) = header else { return };
         let (bytes, last) = (text.as_bytes(), self.rows + ROWS);
         let mut at = (0..header.line_ends).fold(0, |at, _| csv::next_record(bytes, csv::line_end(bytes, at)));
         self.has_semicolons |= header.delimiter == b';';

@@ -7,7 +7,8 @@ use arrow::array::{Array, ArrayRef, AsArray, Int8Array, RecordBatch};
 use arrow::datatypes::{DataType, Float64Type, Int8Type};
 use hashbrown::HashMap;
 
-use crate::columns::{self, integer_column, integers, keep};
+use crate::columns::keys;
+use crate::columns::{self, integer_column, keep};
 use crate::error::Result;
 use crate::hash::Hashes;
 use crate::spool::Spool;
@@ -35,18 +36,8 @@ pub fn state_column(states: impl IntoIterator<Item = i8>) -> ArrayRef {
     Arc::new(Int8Array::from_iter_values(states))
 }
 
-/// The keys of rows whose key starts at column `key`.
-pub fn keys(rows: &RecordBatch, key: usize) -> impl Iterator<Item = (i64, i64)> + '_ {
-    integers(rows.column(key)).iter().copied().zip(integers(rows.column(key + 1)).iter().copied())
-}
-
 pub fn key_columns(hashes: Hashes) -> [ArrayRef; 2] {
     [hashes.high, hashes.low].map(|half| integer_column(half.into_iter().map(u64::cast_signed).collect::<Vec<_>>()))
-}
-
-/// What a join's results know input rows by, from the two halves of their keys.
-pub fn row_ids(key: &[ArrayRef]) -> Result<ArrayRef> {
-    Ok(arrow::compute::kernels::numeric::add_wrapping(&key[0], &key[1])?)
 }
 
 #[derive(Clone, Copy, PartialEq)]

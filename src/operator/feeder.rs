@@ -2,6 +2,7 @@
 //! too late, or that an expression fails on, are set aside here and nowhere else.
 
 use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 
 use arrow::array::{Array, RecordBatch};
@@ -23,6 +24,8 @@ pub struct SetAside {
     pub too_late: Vec<(usize, i64)>,
     /// With the input that the row came from, if it failed before the operator.
     pub failures: Vec<(Option<Origin>, Failure)>,
+    /// The keys and values of rows that had failed before, and failed again on their way out.
+    known: HashSet<(Option<Origin>, i64, String)>,
 }
 
 pub struct Feeder<'a> {
@@ -39,7 +42,9 @@ impl<'a> Feeder<'a> {
     }
 
     pub fn finish(self) -> SetAside {
-        self.set_aside.into_inner().unwrap_or_else(PoisonError::into_inner)
+        let mut all = self.set_aside.into_inner().unwrap_or_else(PoisonError::into_inner);
+        all.failures.retain(|(origin, failure)| !all.known.contains(&(*origin, failure.key, failure.values.clone())));
+        all
     }
 
     /// Folds one kind of change to one input into an accumulator for each thread.
@@ -73,7 +78,7 @@ impl<'a> Feeder<'a> {
                 branch.steps.apply(rows, self.context.tx.seed, &mut failures, &mut |rows| {
                     add(&mut accumulator, self.admit(input, branch, rows)?)
                 })?;
-                self.report(Some(branch.from), origin_kind == Kind::Added, failures);
+                self.report(Some(branch.from), origin_kind, failures);
                 Ok(Some(accumulator))
             },
         );
@@ -130,14 +135,17 @@ impl<'a> Feeder<'a> {
         keep(&rows, |row| !is_refused(row))
     }
 
-    /// A row is listed when it is added. It fails again when it is removed, which is no news.
-    pub fn report(&self, origin: Option<Origin>, is_news: bool, failures: Vec<Failure>) {
-        if is_news && !failures.is_empty() {
-            self.set_aside
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .failures
-                .extend(failures.into_iter().map(|failure| (origin, failure)));
+    /// A row is listed when it is added, unless only its state has changed.
+    pub fn report(&self, origin: Option<Origin>, kind: Kind, failures: Vec<Failure>) {
+        if failures.is_empty() {
+            return;
+        }
+        let (mut set_aside, failures) =
+            (self.set_aside.lock().unwrap_or_else(PoisonError::into_inner), failures.into_iter());
+        match kind {
+            Kind::Added => set_aside.failures.extend(failures.map(|failure| (origin, failure))),
+            Kind::Removed => set_aside.known.extend(failures.map(|failure| (origin, failure.key, failure.values))),
+            Kind::Finalized => {}
         }
     }
 
@@ -149,7 +157,7 @@ impl<'a> Feeder<'a> {
                 .finish
                 .apply(rows, self.context.tx.seed, &mut failures, &mut |rows| changes.rows(kind).push(rows))?;
         }
-        self.report(None, kind == Kind::Added, failures);
+        self.report(None, kind, failures);
         Ok(())
     }
 }

@@ -7,7 +7,8 @@ use arrow::array::{BooleanArray, RecordBatch};
 use hashbrown::HashSet;
 
 use super::Advance;
-use super::changes::{Changes, Comparison, Fate, Kind, keys, state, state_column, states};
+use super::changes::{Changes, Comparison, Fate, Kind, state, state_column, states};
+use crate::columns::keys;
 use crate::columns::{self, choice_column, integer_column, keep, micros, value_bytes};
 use crate::error::Result;
 use crate::state::Results;

@@ -3,6 +3,7 @@
 
 use std::fmt::{self, Formatter};
 
+use super::Mode;
 use super::steps::Step;
 use super::{Branch, Fold, Join, Operator, Pipeline, Steps, View, Window};
 use crate::time::Span;
@@ -128,6 +129,10 @@ impl fmt::Display for Pipeline {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         (0..self.sources.len())
             .try_for_each(|source| self.describe_source(out, source).and_then(|()| writeln!(out)))?;
-        self.views.iter().try_for_each(|view| self.describe_view(out, view).and_then(|()| writeln!(out)))
+        self.views.iter().try_for_each(|view| self.describe_view(out, view).and_then(|()| writeln!(out)))?;
+        self.sinks.iter().try_for_each(|sink| {
+            let rows = if sink.mode == Mode::Upsert { "the current rows" } else { "every version" };
+            writeln!(out, "sink {}: {rows} of {}, to the PostgreSQL table {}\n", sink.name, sink.view, sink.table)
+        })
     }
 }

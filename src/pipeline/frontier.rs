@@ -47,7 +47,7 @@ impl Frontier {
             Self::Mapped(of, function, takes) => {
                 let mapped = |time: Time| {
                     let argument = unnamed(vec![cast(&time_column(vec![time.0]), takes).ok()?]).ok()?;
-                    let result = cast(&function.evaluate(&argument).ok()?, &time_type()).ok()?;
+                    let result = cast(&function.expression.attempt(&argument).ok()?.0, &time_type()).ok()?;
                     result.is_valid(0).then(|| Time(micros(&result)[0]))
                 };
                 of.mark(watermarks, settled).known().and_then(mapped).unwrap_or(Time::MIN)
@@ -104,6 +104,11 @@ impl TimeColumn {
 
     pub fn frontier(&self) -> Arc<Frontier> {
         Arc::new(Frontier::Shifted(self.base.clone(), self.shift))
+    }
+
+    /// How much later it is than `other` in every row, if that is always the same.
+    pub fn after(&self, other: &Self) -> Option<Span> {
+        (Arc::ptr_eq(&self.base, &other.base) && self.padded == other.padded).then_some(self.shift - other.shift)
     }
 
     fn shifted(&self, by: Span) -> Self {
@@ -223,6 +228,7 @@ impl<'a> Lineage<'a> {
                         back(interval_span(stride).or_else(months).filter(|stride| *stride > Span::ZERO)?),
                     )
                 }
+                ("to_date", [time]) => self.mapped(expr, time, either_way(Span::DAY + Span::DAY)),
                 ("coalesce" | "least" | "greatest", times) => self.any_of(times.iter()),
                 _ => None,
             },

@@ -6,6 +6,7 @@ mod describe;
 mod frontier;
 mod lower;
 mod options;
+mod sink;
 mod source;
 mod steps;
 mod text;
@@ -25,6 +26,7 @@ use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 pub(crate) use frontier::Offsets;
+pub(crate) use sink::{Mode, Server, Sink, Trust};
 pub(crate) use source::{Column, Format, Source, Spelling};
 pub(crate) use steps::{Condition, Failure, Steps};
 pub(crate) use view::{Aggregate, Branch, Fold, Input, Join, Operator, Origin, View, Window};
@@ -42,6 +44,7 @@ pub struct Pipeline {
     pub(crate) sources: Vec<Source>,
     /// Each after its inputs. One SELECT may be several, all but the last of them hidden.
     pub(crate) views: Vec<View>,
+    pub(crate) sinks: Vec<Sink>,
     /// The SQL that a store keeps.
     pub(crate) stored: String,
     pub(crate) session: SessionState,
@@ -63,7 +66,13 @@ impl Refusal {
         let stated =
             self.message.rsplit_once(" at Line: ").and_then(|(_, place)| place.split(',').next()?.parse().ok());
         let token = statement.iter().find(|token| sql::is_word(token, &self.near)).or(statement.first());
-        let message = self.message.split(" at Line: ").next().unwrap_or_default().to_owned();
+        let message = self.message.split(" at Line: ").next().unwrap_or_default();
+        // The parser quotes what it did not expect, which may be a URL with its password.
+        let message =
+            match message.split_once("://").filter(|(_, rest)| rest.contains('@') && message.contains("found: ")) {
+                Some((before, _)) => format!("{before}://..."),
+                None => message.to_owned(),
+            };
         Error::Pipeline {
             file: file.to_owned(),
             line: stated.or(token.map(|token| token.span.start.line)).unwrap_or(1),
@@ -138,7 +147,8 @@ impl Pipeline {
 
     fn plan_resolved(text: &str, stored: String, file: &str, folder: &Path) -> Result<Self> {
         let tokens = sql::tokens(text).map_err(|error| Refusal::from(error).locate(file, &[]))?;
-        let mut pipeline = Self { sources: Vec::new(), views: Vec::new(), stored, session: sql::session(None)? };
+        let mut pipeline =
+            Self { sources: Vec::new(), views: Vec::new(), sinks: Vec::new(), stored, session: sql::session(None)? };
         for statement in tokens.split(|token| token.token == Token::SemiColon).filter(|statement| !statement.is_empty())
         {
             pipeline.add(statement, folder).map_err(|refusal| refusal.locate(file, statement))?;
@@ -159,11 +169,13 @@ impl Pipeline {
             let source = Source::parse(&mut parser, folder)?;
             self.register(&source.name, Arc::new(EmptyTable::new(source.schema.clone())))?;
             self.sources.push(source);
+        } else if statement.get(1).is_some_and(|token| sql::is_word(token, "sink")) {
+            self.sinks.push(Sink::parse(&mut parser, self, folder)?);
         } else {
             let Statement::CreateView(view) = parser.parse_statement()? else {
                 return Err(Refusal::new(
                     "",
-                    "a pipeline holds only CREATE TABLE, CREATE VIEW and CREATE MATERIALIZED VIEW; run other SQL with `latecomer query`",
+                    "a pipeline holds only CREATE TABLE, CREATE VIEW, CREATE MATERIALIZED VIEW and CREATE SINK; run other SQL with `latecomer query`",
                 ));
             };
             let name = text::table_name(&view.name)?;
@@ -238,6 +250,11 @@ impl Pipeline {
     pub(crate) fn view_named(&self, name: &str) -> Result<usize> {
         let names = self.views.iter().filter(|view| !view.hidden).map(|view| view.name.as_str());
         self.views.iter().position(|view| view.name == name).ok_or_else(|| unknown("view", name, names))
+    }
+
+    /// Whether `test` holds for a view that `view` reads, however indirectly.
+    pub(crate) fn is_downstream(&self, view: &View, test: &dyn Fn(&View) -> bool) -> bool {
+        view.branches().any(|branch| matches!(branch.from, Origin::View(input) if test(&self.views[input]) || self.is_downstream(&self.views[input], test)))
     }
 
     /// Every place where a view reads `source`.

@@ -18,7 +18,7 @@ impl Options {
         let mut given = BTreeMap::new();
         for option in options {
             let SqlOption::KeyValue { key, value } = option else {
-                return Err(Refusal::new("with", format!("write {option} as name = 'value'")));
+                return Err(Refusal::new("with", "write each option as name = 'value'"));
             };
             let text = match value {
                 Expr::Value(value) => value.value.clone().into_string().unwrap_or_else(|| value.to_string()),

@@ -186,6 +186,12 @@ impl Source {
             ingestion_time,
         };
         options.finish()?;
+        if source.key.is_empty() && source.dedup_horizon.is_some() {
+            return Err(Refusal::new(
+                "dedup_horizon",
+                "with no PRIMARY KEY there are no ids for dedup_horizon to keep; add one, or remove the option",
+            ));
+        }
         location.map(|_| source).ok_or_else(|| {
             Refusal::new("with", "it has no location; add WITH (location = 'folder or s3://bucket/prefix')")
         })

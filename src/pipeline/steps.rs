@@ -2,12 +2,12 @@
 //! or become a DataFusion plan for reconcile. Either way a row that an expression fails on is left
 //! out alone, and the columns after a row's values pass through.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{concat, filter_record_batch, take_arrays};
+use arrow::compute::{filter_record_batch, take_arrays};
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Column, DFSchema, UnnestOptions};
@@ -15,14 +15,13 @@ use datafusion::execution::context::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, lit};
 use datafusion::physical_expr::PhysicalExpr;
 
-use crate::columns::{
-    self, CHUNK_ROWS, integer_column, mask, micros, positional, positional_schema, time_column, unnamed,
-};
+use crate::columns::{self, CHUNK_ROWS, integer_column, micros, positional, positional_schema, time_column, unnamed};
 use crate::error::Result;
 use crate::hash::Hashes;
-use crate::sql::{Half, WindowCall, Windows, at, function, project, row_hash};
+use crate::sql::{Fallible, Guarded, faultless};
+use crate::sql::{Half, WindowCall, Windows, at, project, row_hash};
 
-/// The columns that an expression may use, by position.
+/// The types of the columns that an expression may use, by position.
 pub struct Scope {
     pub schema: DFSchema,
 }
@@ -34,23 +33,21 @@ impl Scope {
 
     /// `label` is the expression as the user would know it.
     pub fn compile(&self, session: &SessionState, logical: Expr, label: String) -> Result<Scalar> {
-        let physical = session.create_physical_expr(logical.clone(), &self.schema)?;
-        Ok(Scalar { kind: physical.data_type(self.schema.as_arrow())?, logical, physical, label })
+        let types: Vec<_> = self.schema.fields().iter().map(|field| field.data_type().clone()).collect();
+        Ok(Scalar { expression: Fallible::new(session, logical, &types)?, label })
     }
 }
 
 #[derive(Clone)]
 pub struct Scalar {
-    logical: Expr,
-    physical: Arc<dyn PhysicalExpr>,
-    pub kind: DataType,
+    pub expression: Fallible,
     pub label: String,
 }
 
 /// By meaning only: views are compared by how they print.
 impl fmt::Debug for Scalar {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.logical.fmt(out)
+        self.expression.logical.fmt(out)
     }
 }
 
@@ -58,61 +55,28 @@ impl fmt::Debug for Scalar {
 pub struct Failure {
     pub cause: String,
     pub expression: String,
-    /// The values that the expression took, as a JSON array.
+    /// The row's values, as a JSON array.
     pub values: String,
     /// The low half of the row's key, which for an event is its number in the log.
     pub key: i64,
 }
 
-/// The rows that an expression failed on, each with the cause.
-type Faults = Vec<(usize, String)>;
-
 impl Scalar {
-    pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
-        Ok(self.physical.evaluate(rows)?.into_array(rows.num_rows())?)
-    }
-
-    /// NULL where it fails. Halving finds those rows, so a clean batch is evaluated once.
-    fn attempt(&self, rows: &RecordBatch) -> Result<(ArrayRef, Faults)> {
-        let (mut pending, mut values, mut faults) = (vec![(0, rows.num_rows())], Vec::new(), Faults::new());
-        while let Some((start, length)) = pending.pop() {
-            match self.evaluate(&rows.slice(start, length)) {
-                Ok(computed) => values.push(computed),
-                Err(_) if length > 1 => {
-                    pending.extend([(start + length / 2, length - length / 2), (start, length / 2)])
-                }
-                Err(cause) => {
-                    values.push(new_null_array(&self.kind, length));
-                    faults.extend((length == 1).then(|| (start, cause.to_string().replace("Arrow error: ", ""))));
-                }
-            }
-        }
-        Ok((concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>())?, faults))
-    }
-
     /// The column that it is, if it is just one.
     pub fn column(&self) -> Option<usize> {
-        self.logical.try_as_col()?.name[1..].parse().ok()
+        self.expression.logical.try_as_col()?.name[1..].parse().ok()
     }
 
     /// Whether it is a constant, a column, or a column in another type: nothing worth showing in a plan.
     pub fn is_trivial(&self) -> bool {
-        match &self.logical {
+        match &self.expression.logical {
             Expr::Cast(cast) => matches!(*cast.expr, Expr::Column(_)),
             other => matches!(other, Expr::Column(_) | Expr::Literal(..)),
         }
     }
 
-    fn used_columns(&self) -> Vec<usize> {
-        let mut used: Vec<_> =
-            self.logical.column_refs().iter().filter_map(|column| column.name[1..].parse().ok()).collect();
-        used.sort_unstable();
-        used
-    }
-
     fn failure(&self, rows: &RecordBatch, key: usize, (row, cause): (usize, String)) -> Failure {
-        let values: serde_json::Value =
-            self.used_columns().into_iter().map(|column| columns::display(rows.column(column), row)).collect();
+        let values: serde_json::Value = (0..key).map(|column| columns::display(rows.column(column), row)).collect();
         Failure {
             cause,
             expression: self.label.clone(),
@@ -135,40 +99,29 @@ impl Scalar {
             }
             other => WindowCall::of(other).is_some(),
         };
-        self.logical.exists(|expr| Ok(!is_safe(expr))).unwrap_or(true)
+        self.expression.logical.exists(|expr| Ok(!is_safe(expr))).unwrap_or(true)
     }
 
     /// A call that never fails, however DataFusion moves it: the value or NULL, or else whether there is a value.
     fn planned(&self, whether: bool) -> Expr {
-        if !self.can_fail() {
-            return if whether { lit(true) } else { self.logical.clone() };
+        match (self.can_fail(), whether) {
+            (true, _) => Guarded::new(self.expression.clone(), whether).call(),
+            (false, true) => lit(true),
+            (false, false) => self.expression.logical.clone(),
         }
-        let (scalar, mut used) = (self.clone(), self.used_columns());
-        used.extend(used.is_empty().then_some(0));
-        let (verb, returns) = if whether { ("succeeds", DataType::Boolean) } else { ("attempt", self.kind.clone()) };
-        function(
-            format!("{verb}[{}]", self.logical),
-            returns,
-            used.iter().copied().map(at).collect(),
-            move |arguments| {
-                let length = arguments[0].len();
-                let mut columns = vec![Arc::new(NullArray::new(length)) as ArrayRef; used[used.len() - 1] + 1];
-                used.iter().zip(arguments).for_each(|(&position, argument)| columns[position] = argument.clone());
-                let (values, faults) = scalar.attempt(&unnamed(columns)?)?;
-                Ok(if whether { Arc::new(without(length, &faults)) } else { values })
-            },
-        )
     }
 }
 
-fn without(length: usize, faults: &Faults) -> BooleanArray {
-    let mut faulty = faults.iter().map(|(row, _)| *row).peekable();
-    mask(length, |row| faulty.next_if_eq(&row).is_none())
-}
-
 /// Tests joined by AND. A row that one of them rejects is no error for another, whatever their order.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Condition(pub Vec<Scalar>);
+
+/// Views are compared by how they print, and the order of tests is no part of a meaning.
+impl fmt::Debug for Condition {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_set().entries(self.0.iter().map(|test| format!("{test:?}")).collect::<BTreeSet<_>>()).finish()
+    }
+}
 
 impl Condition {
     /// Which rows pass. Their key starts at column `key`.
@@ -177,7 +130,7 @@ impl Condition {
             (BooleanBuffer::new_set(rows.num_rows()), BooleanBuffer::new_set(rows.num_rows()));
         let mut failed = Vec::new();
         for test in &self.0 {
-            let (verdicts, faults) = test.attempt(rows)?;
+            let (verdicts, faults) = test.expression.attempt(rows)?;
             let verdicts = arrow::compute::cast(&verdicts, &DataType::Boolean)?;
             let passed = verdicts.nulls().map_or_else(
                 || verdicts.as_boolean().values().clone(),
@@ -185,7 +138,7 @@ impl Condition {
             );
             passing = &passing & &passed;
             unrejected = &unrejected
-                & &if faults.is_empty() { passed } else { &passed | &!without(rows.num_rows(), &faults).values() };
+                & &if faults.is_empty() { passed } else { &passed | &!faultless(rows.num_rows(), &faults).values() };
             failed.extend(faults.into_iter().map(|fault| (test, fault)));
         }
         failed.retain(|(_, (row, _))| unrejected.value(*row));
@@ -283,7 +236,7 @@ fn apply(
         Step::Project(values) => {
             let (mut columns, mut failed) = (Vec::new(), Vec::new());
             for value in values {
-                let (column, faults) = value.attempt(&rows)?;
+                let (column, faults) = value.expression.attempt(&rows)?;
                 columns.push(column);
                 failed.extend(faults.into_iter().map(|fault| (value, fault)));
             }

@@ -1,5 +1,5 @@
 //! Fills in `${variables}` and reads names. A variable's value stays a value whatever it holds, and
-//! the text that a store keeps has no comment or location, which is where secrets get written.
+//! the text that a store keeps has no comment, location or URL, which is where secrets get written.
 
 use std::collections::BTreeMap;
 
@@ -52,7 +52,9 @@ pub fn resolve(text: &str, variables: &BTreeMap<String, String>) -> Result<(Stri
         if matches!(token.token, Token::Whitespace(_)) {
             continue;
         }
-        let is_location = |name: &Token| name.to_string().trim_matches(['\'', '"']).eq_ignore_ascii_case("location");
+        let is_location = |name: &Token| {
+            ["location", "url"].contains(&name.to_string().trim_matches(['\'', '"', '`']).to_lowercase().as_str())
+        };
         let hidden = in_options && matches!(significant.as_slice(), [.., name, Token::Eq] if is_location(name));
         stored += if hidden { "''" } else { &spelled };
         // Layout is dropped, but two tokens that touched still do.
@@ -65,7 +67,9 @@ pub fn resolve(text: &str, variables: &BTreeMap<String, String>) -> Result<(Stri
         };
         significant.push(token.token.clone());
         in_options |= is_word(token, "with")
-            && significant.get(1).is_some_and(|kind| kind.to_string().eq_ignore_ascii_case("table"));
+            && significant
+                .get(1)
+                .is_some_and(|kind| ["table", "sink"].contains(&kind.to_string().to_lowercase().as_str()));
         if token.token == Token::SemiColon {
             (significant, in_options) = (Vec::new(), false);
         }

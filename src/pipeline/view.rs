@@ -147,6 +147,8 @@ pub struct View {
     pub operator: Operator,
     pub finish: Steps,
     pub schema: SchemaRef,
+    /// Its columns' names for people. A hidden view stores them by position.
+    pub labels: Vec<String>,
     /// Gives the marks that the operator's due times are judged by.
     pub frontier: Arc<Frontier>,
     pub(super) times: Vec<Option<TimeColumn>>,

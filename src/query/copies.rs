@@ -1,11 +1,13 @@
 //! Finds the events whose key came earlier in the log: copies that got past the dedup horizon. It
 //! reads the log itself, and trusts nothing in the dedup index.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::UInt64Array;
+use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::{Expr, ident};
-use hashbrown::HashSet;
+use datafusion::logical_expr::{ExprFunctionExt, lit};
 use rayon::prelude::*;
 
 use super::Tables;
@@ -13,7 +15,8 @@ use crate::columns::{self, hashes, integers};
 use crate::error::Result;
 use crate::hash::{Hashes, Sorted};
 use crate::spool::Partitioned;
-use crate::sql::function;
+use crate::sql::Function;
+use crate::sql::{self, Half, at, row_hash};
 use crate::state::schemas::{SEQUENCE, SourceTables};
 use crate::store::Reader;
 use crate::time::Period;
@@ -23,7 +26,7 @@ const EVENT_BYTES: u64 = 64;
 
 /// The numbers of a source's copies.
 #[derive(Clone, Default)]
-pub struct Copies(Arc<HashSet<i64>>);
+pub struct Copies(Arc<BTreeSet<i64>>);
 
 impl Copies {
     /// Unless `thorough`, a source that has never forgotten an id is taken to have none.
@@ -32,6 +35,8 @@ impl Copies {
         if source.key.is_empty() || !thorough && source.unchecked_from.is_none_or(|first| first == source.log.appended)
         {
             return Ok(Self::default());
+        } else if tables.resources.cluster.is_some() {
+            return Self::find_on_cluster(tables, name);
         }
         let log = SourceTables::new(name, source).log.schema;
         let wanted = source
@@ -44,7 +49,7 @@ impl Copies {
         let (schema, files) = (Arc::new(log.project(&wanted)?), source.log.files(&tables.objects, &[Period::ALL])?);
         let parts = Partitioned::new(
             files.iter().map(|file| file.rows * EVENT_BYTES).sum(),
-            tables.memory / 4 / rayon::current_num_threads(),
+            tables.resources.memory / 4 / rayon::current_num_threads(),
         );
         tables.progress.expect(files.iter().map(|file| file.size).sum());
         files.par_iter().try_for_each(|file| {
@@ -86,20 +91,20 @@ impl Copies {
         self.0.len()
     }
 
-    /// Whether a row of `source`'s log is a copy.
-    pub fn test(&self, source: &str) -> Expr {
-        if self.0.is_empty() {
-            return datafusion::logical_expr::lit(false);
-        }
-        let copies = self.0.clone();
-        function(
-            format!("is_copy[{source}]"),
-            arrow::datatypes::DataType::Boolean,
-            vec![ident(SEQUENCE)],
-            move |numbers| {
-                let numbers = integers(&numbers[0]);
-                Ok(Arc::new(columns::mask(numbers.len(), |row| copies.contains(&numbers[row]))))
-            },
-        )
+    /// Whether a row of the log is a copy.
+    pub fn test(&self) -> Expr {
+        if self.0.is_empty() { lit(false) } else { Function::IsAmong(self.0.clone()).on(vec![ident(SEQUENCE)]) }
+    }
+
+    /// As a plan, since a cluster is there for a log that is too large to read here.
+    fn find_on_cluster(tables: &Tables, name: &str) -> Result<Self> {
+        let source = &tables.snapshot.sources[name];
+        let halves = [Half::High, Half::Low]
+            .map(|half| row_hash(half, !tables.snapshot.seed, source.key.iter().map(ident).collect()));
+        let log = tables.scan(&source.log, &SourceTables::new(name, source).log, &[Period::ALL])?;
+        let rank = row_number().partition_by(vec![at(0), at(1)]).order_by(vec![at(2).sort(true, false)]).build()?;
+        let ranked = sql::project(log, halves.into_iter().chain([ident(SEQUENCE)]))?.window([rank.alias("rank")])?;
+        let copies = sql::collect(&tables.session, ranked.filter(ident("rank").gt(lit(1u64)))?.project([at(2)])?)?;
+        Ok(Self(Arc::new(integers(copies.column(0)).iter().copied().collect())))
     }
 }

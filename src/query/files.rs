@@ -68,6 +68,16 @@ pub struct Files {
 }
 
 impl Files {
+    /// The files that may hold a row that passes `filters`, in at most `count` groups.
+    pub fn groups(&self, filters: &[Expr], count: usize) -> Result<Vec<Vec<DataFile>>> {
+        let allowed = |period: &Period| {
+            filters.iter().filter_map(|filter| self.allowed_by(filter)).try_fold(*period, Period::intersect)
+        };
+        let periods: Vec<_> = self.periods.iter().filter_map(allowed).collect();
+        let files = tokio::task::block_in_place(|| self.table.files(&self.objects, &periods))?;
+        Ok(files.chunks(files.len().div_ceil(count).max(1)).map(<[_]>::to_vec).collect())
+    }
+
     /// The times that `filter` leaves possible.
     fn allowed_by(&self, filter: &Expr) -> Option<Period> {
         let Expr::BinaryExpr(BinaryExpr { left, op, right }) = filter else { return None };
@@ -103,25 +113,38 @@ impl TableProvider for Files {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
-        let allowed = |period: &Period| {
-            filters.iter().filter_map(|filter| self.allowed_by(filter)).try_fold(*period, Period::intersect)
-        };
-        let periods: Vec<_> = self.periods.iter().filter_map(allowed).collect();
-        let files = tokio::task::block_in_place(|| self.table.files(&self.objects, &periods))?;
-        if files.is_empty() {
-            return Ok(Arc::new(EmptyExec::new(datafusion::common::project_schema(&self.schema, projection)?)));
-        }
-        self.progress.expect(files.iter().map(|file| file.size).sum());
-        let listed: Vec<_> = files.iter().map(|file| PartitionedFile::new(file.path.clone(), file.size)).collect();
-        let files = files.into_iter().map(|file| (file.path.clone(), file)).collect();
-        let readers = Arc::new(Readers { objects: self.objects.clone(), files, progress: self.progress.clone() });
-        let source = ParquetSource::new(self.schema.clone()).with_parquet_file_reader_factory(readers);
-        let config = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source))
-            .with_file_groups(FileGroup::new(listed).split_files(state.config().target_partitions()))
-            .with_projection_indices(projection.cloned())?
-            .with_limit(limit);
-        Ok(DataSourceExec::from_data_source(config.build()))
+        let groups = self.groups(filters, state.config().target_partitions())?;
+        scan_of(&self.objects, &self.schema, groups, projection, limit, self.progress.clone())
     }
+}
+
+/// Reads each of `groups` as one partition.
+pub fn scan_of(
+    objects: &Objects,
+    schema: &SchemaRef,
+    groups: Vec<Vec<DataFile>>,
+    projection: Option<&Vec<usize>>,
+    limit: Option<usize>,
+    progress: Arc<Progress>,
+) -> DataFusionResult<Arc<dyn ExecutionPlan>> {
+    if groups.is_empty() {
+        return Ok(Arc::new(EmptyExec::new(datafusion::common::project_schema(schema, projection)?)));
+    }
+    progress.expect(groups.iter().flatten().map(|file| file.size).sum());
+    let listed = groups
+        .iter()
+        .map(|group| {
+            FileGroup::new(group.iter().map(|file| PartitionedFile::new(file.path.clone(), file.size)).collect())
+        })
+        .collect();
+    let files = groups.into_iter().flatten().map(|file| (file.path.clone(), file)).collect();
+    let readers = Arc::new(Readers { objects: objects.clone(), files, progress });
+    let source = ParquetSource::new(schema.clone()).with_parquet_file_reader_factory(readers);
+    let config = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source))
+        .with_file_groups(listed)
+        .with_projection_indices(projection.cloned())?
+        .with_limit(limit);
+    Ok(DataSourceExec::from_data_source(config.build()))
 }
 
 #[derive(Debug)]

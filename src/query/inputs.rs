@@ -12,7 +12,9 @@ use crate::columns::{TEXT, positional};
 use crate::error::Result;
 use crate::operator::changes::state;
 use crate::pipeline::{Branch, Origin, Pipeline, View};
-use crate::sql::{self, at, function};
+use crate::sql::Function;
+use crate::sql::{self, at};
+use crate::state::Snapshot;
 use crate::state::schemas::{DUE, KEY, SEQUENCE, SIDES, STATE, SourceTables};
 use crate::time::{Period, Time};
 
@@ -50,7 +52,7 @@ impl Tables {
         } else {
             self.scan(&state.log, &tables.log, periods)?
         };
-        let is_wanted = if which == Events::Copies { copies.test(source) } else { !copies.test(source) };
+        let is_wanted = if which == Events::Copies { copies.test() } else { !copies.test() };
         self.up_to(plan.filter(within(ident(&state.event_time), periods).and(is_wanted))?, "_revision")
     }
 
@@ -69,6 +71,13 @@ impl Tables {
 
     /// `<view>_unmatched`. It is worked out from the view's own pairs, so no event is ever in both.
     pub(super) fn unmatched(&self, owner: &str) -> Result<Plan> {
+        if let Some((last, text)) =
+            self.snapshot.views[owner].dropped.clone().filter(|(_, text)| *text != self.snapshot.pipeline)
+        {
+            let snapshot = Snapshot { pipeline: text, ..Snapshot::clone(&self.snapshot) }.into();
+            return Self { snapshot, as_of: Some(self.as_of.unwrap_or(last).min(last)), ..self.clone() }
+                .unmatched(owner);
+        }
         let pipeline = Pipeline::stored_in(&self.snapshot)?;
         let watermarks = self.watermarks()?;
         let watermarks: Vec<_> =
@@ -88,7 +97,7 @@ impl Tables {
             }
         }
         let first = parts.pop().ok_or_else(|| {
-            crate::error::Error::Usage(format!("{owner} is no longer in the pipeline, so it has no {owner}_unmatched"))
+            crate::error::Error::Usage(format!("{owner} has no join, so it has no {owner}_unmatched"))
         })?;
         parts.into_iter().try_fold(first, |all, part| Ok(all.union(part.build()?)?))
     }
@@ -148,5 +157,5 @@ impl Tables {
 
 /// What a join's results know an input row by, from the halves of its key.
 pub fn row_id(high: Expr, low: Expr) -> Expr {
-    function("row_id", DataType::Int64, vec![high, low], crate::operator::changes::row_ids)
+    Function::RowId.on(vec![high, low])
 }

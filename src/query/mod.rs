@@ -12,18 +12,50 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use arrow::json::writer::{LineDelimited, WriterBuilder};
 use datafusion::error::DataFusionError;
 use datafusion::execution::context::{SQLOptions, SessionState};
 use datafusion::sql::sqlparser::parser::ParserError;
 
 pub use copies::Copies;
 pub use files::Progress;
+#[cfg(feature = "cluster")]
+pub use files::{Files, scan_of};
 pub use inputs::{Events, row_id, within};
-pub use tables::{Tables, result_key};
+pub use tables::{Plan, Tables};
 
 use crate::error::{Error, Result};
+use crate::json::Lossless;
 use crate::sql;
 use crate::time::{Revision, Time};
+
+/// What batch plans run on.
+#[derive(Clone, Debug)]
+pub struct Resources {
+    /// The bytes that a command sizes its work by.
+    pub memory: usize,
+    pub cluster: Option<Arc<dyn Cluster>>,
+}
+
+/// Other machines that run plans.
+pub trait Cluster: std::fmt::Debug + Send + Sync {
+    /// A session that plans as `local` does, and runs its plans there.
+    fn session(&self, local: SessionState) -> Result<SessionState>;
+}
+
+impl Resources {
+    pub fn local(&self) -> Self {
+        Self { cluster: None, ..*self }
+    }
+
+    fn session(&self, memory: usize) -> Result<SessionState> {
+        let local = sql::session(Some(memory))?;
+        match &self.cluster {
+            Some(cluster) => cluster.session(local),
+            None => Ok(local),
+        }
+    }
+}
 
 /// An earlier state of the store.
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +100,7 @@ impl Session {
             ),
         }
         .filter(|revision| *revision < newest);
-        let state = sql::session(Some(tables.memory))?;
+        let state = tables.resources.session(tables.resources.memory)?;
         catalog::register(&state, Arc::new(tables))?;
         Ok(Self { state })
     }
@@ -108,6 +140,15 @@ impl Query<'_> {
     /// The columns of its rows.
     pub fn schema(&self) -> SchemaRef {
         crate::columns::schema(crate::columns::names_and_types(self.plan.schema().as_arrow()))
+    }
+
+    /// Writes one JSON object a row, with every column, times in RFC 3339 and decimals digit for digit.
+    pub fn write_json(&self, out: impl std::io::Write) -> Result<()> {
+        let builder = WriterBuilder::new()
+            .with_explicit_nulls(true)
+            .with_encoder_factory(Arc::new(Lossless { bytes_as_text: false }));
+        let mut writer = builder.build::<_, LineDelimited>(out);
+        self.run(|rows| Ok(writer.write(&rows)?))
     }
 
     /// Gives `each` the rows as they come.

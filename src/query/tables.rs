@@ -11,14 +11,16 @@ use datafusion::functions_aggregate::min_max::max;
 use datafusion::functions_window::row_number::row_number;
 use datafusion::logical_expr::{Expr, ExprFunctionExt, LogicalPlanBuilder, ident, lit};
 
+use super::Resources;
 use super::files::{Files, Progress};
 use super::inputs::{time_literal, within};
-use crate::columns::{self, TEXT, choice_column, integers, text_column};
+use crate::columns::{self, integers};
 use crate::error::Result;
-use crate::operator::changes::states;
 use crate::operator::results::REASONS;
-use crate::sql::{self, function};
-use crate::state::schemas::{DUE, KEY, REASON, SEQUENCE, SourceTables, System, ViewTables};
+use crate::sql::Function;
+use crate::sql::{self};
+use crate::state::schemas;
+use crate::state::schemas::{DUE, KEY, REASON, SourceTables, System, ViewTables};
 use crate::state::{Results, Snapshot, Table, TableShape, TimelineShape, ViewState};
 use crate::store::{DataFile, Objects};
 use crate::time::{Period, Revision, Time};
@@ -30,24 +32,18 @@ pub struct Tables {
     pub objects: Objects,
     pub snapshot: Arc<Snapshot>,
     pub as_of: Option<Revision>,
-    /// The bytes that a query may use.
-    pub memory: usize,
+    pub resources: Resources,
     pub progress: Arc<Progress>,
     /// For the plans that building a table needs run.
     pub session: Arc<SessionState>,
 }
 
-/// A row's key as users see it.
-pub fn result_key((high, low): (i64, i64)) -> String {
-    format!("{high:016x}{low:016x}")
+pub(super) fn result_key_column() -> Expr {
+    Function::ResultKey.on(KEY.map(ident).into())
 }
 
-pub(super) fn result_key_column() -> Expr {
-    function("result_key", TEXT, KEY.map(ident).into(), |halves| {
-        Ok(text_column(
-            integers(&halves[0]).iter().zip(integers(&halves[1])).map(|(&high, &low)| Some(result_key((high, low)))),
-        ))
-    })
+fn is_after(revision: Revision) -> Expr {
+    ident("revision").gt(lit(revision.0.cast_signed()))
 }
 
 pub(super) fn of(table: &str, column: &str) -> Expr {
@@ -68,9 +64,16 @@ pub(super) fn newest(plan: Plan, keys: &[&str]) -> Result<Plan> {
 }
 
 impl Tables {
-    pub fn new(objects: &Objects, snapshot: Snapshot, memory: usize, progress: Arc<Progress>) -> Result<Self> {
-        let session = Arc::new(sql::session(Some(memory / 2))?);
-        Ok(Self { objects: objects.clone(), snapshot: Arc::new(snapshot), as_of: None, memory, progress, session })
+    pub fn new(objects: &Objects, snapshot: Snapshot, resources: &Resources, progress: Arc<Progress>) -> Result<Self> {
+        let session = Arc::new(resources.session(resources.memory / 2)?);
+        Ok(Self {
+            objects: objects.clone(),
+            snapshot: Arc::new(snapshot),
+            as_of: None,
+            resources: resources.clone(),
+            progress,
+            session,
+        })
     }
 
     /// The files of `table` that may hold a time in `periods`; their rows are not filtered.
@@ -159,15 +162,34 @@ impl Tables {
             .project(all_columns(&tables.finals.schema))?)
     }
 
+    /// The rows of `<view>_revisions` that are newer than `revision`. Older files are not read.
+    pub fn versions_after(&self, name: &str, revision: Revision) -> Result<Plan> {
+        let mut view = self.snapshot.views[name].clone();
+        for table in [&mut view.results.finals, &mut view.results.history] {
+            *table = table.written_after(&self.objects, revision)?;
+        }
+        Ok(self.of_view(name, &view, "_revisions")?.filter(is_after(revision))?)
+    }
+
+    /// The rows of `<view>` that are newer than `revision`, with their `result_key`.
+    pub fn current_after(&self, name: &str, revision: Revision) -> Result<Plan> {
+        let view = &self.snapshot.views[name];
+        let (finals, open) =
+            (view.results.finals.written_after(&self.objects, revision)?, view.results.open.written_after(revision));
+        let tables = ViewTables::new(name, view);
+        let current = self.current(&Results { finals, open, ..Results::default() }, &tables, &[Period::ALL])?;
+        Ok(current
+            .filter(is_after(revision))?
+            .project(all_columns(&tables.current).chain([result_key_column().alias("result_key")]))?)
+    }
+
     /// The table `<view><ending>`.
     pub(super) fn of_view(&self, name: &str, view: &ViewState, ending: &str) -> Result<Plan> {
-        let (tables, own) = (ViewTables::new(name, view), view.columns.schema());
-        let shown = || all_columns(&own).chain([ident("revision"), ident("result_state")]);
+        let tables = ViewTables::new(name, view);
+        let shown = || all_columns(&tables.current);
         Ok(match ending {
             "_revisions" => {
-                let reason = function("revision_reason", TEXT, vec![ident(REASON)], |codes| {
-                    Ok(choice_column(&REASONS, states(&codes[0]).iter().map(|&code| code as usize)))
-                });
+                let reason = Function::Choose(REASONS.map(str::to_owned).into()).on(vec![ident(REASON)]);
                 self.versions(view, &tables, &[Period::ALL])?.project(shown().chain([
                     result_key_column().alias("result_key"),
                     ident("deleted"),
@@ -191,20 +213,12 @@ impl Tables {
             _ => (&source.log, tables.log),
         };
         let mut plan = self.up_to(self.scan(table, &shape, &[Period::ALL])?, "_revision")?;
-        let mut hidden = vec![SEQUENCE];
-        if ending == "_quarantine" {
-            let requeued_later = self.as_of.map(|as_of| ident("_requeued").gt(lit(as_of.0.cast_signed())));
-            plan = plan.filter(requeued_later.into_iter().fold(ident("_requeued").is_null(), Expr::or))?;
-            hidden.extend(["_record", "_requeued"]);
+        if let Some(as_of) = self.as_of.filter(|_| ending == "_quarantine") {
+            let requeued = self.up_to(self.scan(&source.requeued, &shape, &[Period::ALL])?, "_revision")?;
+            plan = plan.union(requeued.filter(ident("_requeued").gt(lit(as_of.0.cast_signed())))?.build()?)?;
         }
-        Ok(plan.project(
-            shape
-                .schema
-                .fields()
-                .iter()
-                .filter(|field| !hidden.contains(&field.name().as_str()))
-                .map(|field| ident(field.name())),
-        )?)
+        let names = shape.schema.fields().iter().map(|field| field.name());
+        Ok(plan.project(names.filter(|name| schemas::shown(name)).map(ident))?)
     }
 
     /// Gives `each` a plan's rows, as `schema`.

@@ -9,9 +9,10 @@ use hashbrown::HashMap;
 use super::difference::{Difference, Sides};
 use super::recompute::Found;
 use super::{Range, ReconcileOptions};
+use crate::columns::keys;
 use crate::columns::{self, integers, micros};
 use crate::error::{Error, Result};
-use crate::operator::changes::{Changes, keys};
+use crate::operator::changes::Changes;
 use crate::pipeline::{Branch, Pipeline, View};
 use crate::time::Time;
 
@@ -151,6 +152,7 @@ fn linked(candidates: &[Candidate<'_>]) -> Vec<usize> {
 /// The corrections to make, and every difference with its status. `has_approvals` says whether some
 /// of the view's own differences are being approved; otherwise they follow from its inputs'.
 pub fn decide(
+    pipeline: &Pipeline,
     view: &View,
     found: Found,
     options: &ReconcileOptions,
@@ -163,6 +165,9 @@ pub fn decide(
         (columns::concat(&schema, &found.streamed)?, columns::concat(&schema, &found.recomputed)?);
     let candidates = comparable(candidates(view, &streamed, &recomputed, &found));
     let groups = linked(&candidates);
+    // What a limit let through upstream must not be held here, or a day would not be the sum of its hours.
+    let is_first = |limit: &&Limit| !pipeline.is_downstream(view, &|input| limit.position(input).is_some());
+    let limits: Vec<_> = options.limits.iter().filter(is_first).collect();
     let mut differences: Vec<_> = candidates
         .iter()
         .map(|candidate| Difference::new(view, candidate.key, candidate.due, &candidate.sides))
@@ -176,7 +181,7 @@ pub fn decide(
         let own = [
             fed_by(&found.too_late),
             fed_by(&found.copies),
-            options.limits.iter().any(|limit| limit.is_exceeded(view, &candidate.sides)),
+            limits.iter().any(|limit| limit.is_exceeded(view, &candidate.sides)),
             is_approved,
         ];
         facts[group].iter_mut().zip(own).for_each(|(fact, own)| *fact |= own);

@@ -14,8 +14,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::ReconcileOptions;
 use crate::columns::{self, CHUNK_ROWS, display};
 use crate::error::Result;
+use crate::hash::result_key;
 use crate::pipeline::View;
-use crate::query::result_key;
 use crate::state::schemas::System;
 use crate::time::{Revision, Time};
 
@@ -82,19 +82,16 @@ pub struct Difference {
 
 impl Difference {
     pub(super) fn new(view: &View, key: (i64, i64), due: Time, sides: &Sides<'_>) -> Self {
-        let named = |is_key: bool| {
-            view.schema.fields().iter().enumerate().filter(move |(column, _)| view.is_key(*column) == is_key)
-        };
+        let named =
+            |is_key: bool| view.labels.iter().enumerate().filter(move |(column, _)| view.is_key(*column) == is_key);
         let values = |(rows, row): (&RecordBatch, usize), is_key| {
-            named(is_key)
-                .map(|(column, field)| (field.name().clone(), display(rows.column(column), row).into()))
-                .collect()
+            named(is_key).map(|(column, label)| (label.clone(), display(rows.column(column), row).into())).collect()
         };
         let (streamed, recomputed): (Option<Map<_, _>>, _) =
             (sides.streamed.map(|side| values(side, false)), sides.recomputed.map(|side| values(side, false)));
         let is_zero = |change: &String| change.parse() == Ok(0.0);
-        let change = named(false).filter_map(|(column, field)| {
-            Some((field.name().clone(), sides.change(column).filter(|change| !is_zero(change))?.into()))
+        let change = named(false).filter_map(|(column, label)| {
+            Some((label.clone(), sides.change(column).filter(|change| !is_zero(change))?.into()))
         });
         Self {
             id: format!("{:012x}", xxh3_64(json!([view.name, key, streamed, recomputed]).to_string().as_bytes()) >> 16),

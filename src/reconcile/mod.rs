@@ -19,6 +19,7 @@ use crate::operator::changes::Kind;
 use crate::operator::results::Occasion;
 use crate::operator::{Context, Flow};
 use crate::pipeline::{Origin, Pipeline, View};
+use crate::query::Resources;
 use crate::query::{Copies, Progress, Tables};
 use crate::run::{side_tables, views};
 use crate::state::schemas::System;
@@ -46,7 +47,7 @@ pub enum Range {
 /// How to reconcile. The default compares what is new and changes no result.
 #[derive(Clone, Debug, Default)]
 pub struct ReconcileOptions {
-    /// One view, with what is downstream of it; else all.
+    /// One view, with those that it reads and what their corrections change; else all.
     pub view: Option<String>,
     /// Which rows to compare.
     pub range: Range,
@@ -73,14 +74,14 @@ struct Memory {
     found: HashMap<String, (Found, Time, Revision)>,
 }
 
-pub fn reconcile(objects: &Objects, options: &ReconcileOptions, memory: usize) -> Result<Reconciliation> {
+pub fn reconcile(objects: &Objects, options: &ReconcileOptions, resources: &Resources) -> Result<Reconciliation> {
     let (mut remembered, mut attempts) = (Memory::default(), 1);
     loop {
         let mut head = Head::load_existing(objects)?;
         if remembered.rewritten != head.snapshot.rewritten {
             remembered = Memory { rewritten: head.snapshot.rewritten, ..Memory::default() };
         }
-        match attempt(&mut head, options, memory, &mut remembered).map_err(|error| head.explain(error)) {
+        match attempt(&mut head, options, resources, &mut remembered).map_err(|error| head.explain(error)) {
             Err(Error::LostRace(_)) if attempts < ATTEMPTS => attempts += 1,
             outcome => return outcome,
         }
@@ -91,7 +92,7 @@ struct Attempt<'a> {
     options: &'a ReconcileOptions,
     pipeline: &'a Pipeline,
     tx: &'a Transaction,
-    memory: usize,
+    resources: &'a Resources,
     /// The store with the corrections made so far.
     corrected: Snapshot,
     flow: Flow,
@@ -101,7 +102,7 @@ struct Attempt<'a> {
 fn attempt(
     head: &mut Head,
     options: &ReconcileOptions,
-    memory: usize,
+    resources: &Resources,
     remembered: &mut Memory,
 ) -> Result<Reconciliation> {
     let (pipeline, clock) = (Pipeline::stored_in(&head.snapshot)?, options.clock.now());
@@ -112,7 +113,7 @@ fn attempt(
         options,
         pipeline: &pipeline,
         tx: &tx,
-        memory,
+        resources,
         corrected: head.snapshot.clone(),
         flow: Flow::new(),
         report: Reconciliation::default(),
@@ -152,6 +153,7 @@ fn attempt(
         report.revision = Some(tx.revision);
         head.commit(tx, next, "reconcile")?;
     }
+    head.catch_up()?;
     Ok(report)
 }
 
@@ -164,7 +166,7 @@ impl ReconcileOptions {
 impl Attempt<'_> {
     fn tables(&self) -> Result<Tables> {
         self.tx.flush()?;
-        Tables::new(&self.tx.objects, self.corrected.clone(), self.memory, self.options.progress.clone())
+        Tables::new(&self.tx.objects, self.corrected.clone(), self.resources, self.options.progress.clone())
     }
 
     /// Follows the corrections of a view's inputs, then finds and makes its own.
@@ -175,7 +177,7 @@ impl Attempt<'_> {
         approved: &[(String, Time)],
         remembered: &mut Memory,
     ) -> Result<range::Marker> {
-        let context = Context { tx: self.tx, pipeline: self.pipeline, room: self.memory / 12 };
+        let context = Context { tx: self.tx, pipeline: self.pipeline, room: self.resources.memory / 12 };
         let state = self.corrected.views.entry(view.name.clone()).or_default();
         let (marks, floor) = (state.marks, state.results.open.floor.unwrap_or(Time::MIN));
         let followed = views::maintain(context, view, state, &self.flow, marks, floor, Some(Occasion::Reconcile))?;
@@ -219,7 +221,7 @@ impl Attempt<'_> {
         remembered.found.insert(view.name.clone(), (found.clone(), settled, revision));
 
         let is_asked_for = approved.iter().any(|(name, _)| *name == view.name);
-        let (corrections, differences) = decide::decide(view, found, self.options, is_asked_for)?;
+        let (corrections, differences) = decide::decide(self.pipeline, view, found, self.options, is_asked_for)?;
         self.report.differences.extend(differences);
         if self.options.applies() || views::is_read_after(self.pipeline, index, Origin::View(index)) {
             let state = self.corrected.views.entry(view.name.clone()).or_default();

@@ -79,7 +79,17 @@ impl Attempt<'_> {
     ) -> Result<(Vec<Period>, Marker)> {
         let (state, whole) = (&self.corrected.views[&view.name], whole_from(self.pipeline, &self.corrected, view));
         let (starts, settled) = (state.starts.unwrap_or(Time::MIN), state.marks.settled);
-        if self.options.view.as_ref().is_some_and(|chosen| *chosen != view.owner) {
+        let chosen = self
+            .options
+            .view
+            .as_deref()
+            .map(|name| self.pipeline.view_named(name))
+            .transpose()?
+            .map(|at| &self.pipeline.views[at]);
+        // A view is recomputed from its inputs, so they must be right first.
+        if chosen.is_some_and(|chosen| {
+            chosen.owner != view.owner && !self.pipeline.is_downstream(chosen, &|input| input.name == view.name)
+        }) {
             return Ok(Default::default());
         }
         let mut reached = None;

@@ -13,14 +13,16 @@ use hashbrown::HashSet;
 
 use super::Reconciliation;
 use super::range::coalesce;
-use crate::columns::{self, integers, keep, micros, positional, positional_schema, time_column, time_type};
+use crate::columns::{self, integers, keep, micros, positional, positional_schema};
 use crate::error::Result;
 use crate::hash::Hashes;
-use crate::operator::changes::{Comparison, Fate, row_ids, state};
+use crate::hash::row_ids;
+use crate::operator::changes::{Comparison, Fate, state};
 use crate::pipeline::{Join, Offsets, Operator, Origin, Pipeline, View, Window};
 use crate::query::{Copies, Events, Tables, row_id, within};
 use crate::spool::Partitioned;
-use crate::sql::{self, Half, at, function, row_hash};
+use crate::sql::Function;
+use crate::sql::{self, Half, at, row_hash};
 use crate::state::schemas::{ViewTables, row_metadata};
 use crate::time::{Period, Span, Time};
 
@@ -59,10 +61,7 @@ pub struct Recomputation<'a> {
 }
 
 fn shifted(time: Expr, by: Span) -> Expr {
-    function(format!("shifted[{}]", by.0), time_type(), vec![time], move |times| {
-        let shifted = micros(&times[0]).iter().map(|&time| (Time(time) + by).0).collect();
-        Ok(time_column(arrow::array::TimestampMicrosecondArray::new(shifted, times[0].logical_nulls())))
-    })
+    Function::Shift(by).on(vec![time])
 }
 
 impl Recomputation<'_> {
@@ -118,7 +117,7 @@ impl Recomputation<'_> {
         let periods = coalesce(asked.iter().map(|period| around.spread(*period)).collect());
         let (schema, key) = (ViewTables::new(&view.name, state).rows, view.schema.fields().len());
         let streamed_bytes = EXPANSION * state.results.current_bytes(&tables.objects, &periods)?;
-        let [streamed, recomputed] = [(); 2].map(|()| Partitioned::new(streamed_bytes, tables.memory / 8));
+        let [streamed, recomputed] = [(); 2].map(|()| Partitioned::new(streamed_bytes, tables.resources.memory / 8));
         let deal = |parts: &Partitioned, rows: RecordBatch| {
             let due = micros(rows.column(key + 2));
             let is_pair =
@@ -159,9 +158,13 @@ impl Recomputation<'_> {
         match &self.view.operator {
             Operator::Map => input(0)?.map_or(Ok(()), each),
             Operator::Window(window) => input(0)?.map_or(Ok(()), |rows| each(self.aggregate(window, rows, periods)?)),
+            // A cluster's join spills. DataFusion's here does not, so it is given a part at a time.
+            Operator::Join(join) if self.tables.resources.cluster.is_some() => {
+                input(0)?.zip(input(1)?).map_or(Ok(()), |(left, right)| each(self.join(join, left, right)?))
+            }
             Operator::Join(join) => {
                 let bytes = self.input_bytes(periods)?;
-                let sides = [(); 2].map(|()| Partitioned::new(bytes, self.tables.memory / 6));
+                let sides = [(); 2].map(|()| Partitioned::new(bytes, self.tables.resources.memory / 6));
                 let schemas = [0, 1].map(|side| {
                     positional_schema(
                         self.view.inputs[side]

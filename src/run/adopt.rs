@@ -25,8 +25,12 @@ impl Run<'_> {
             state.event_time.clone_from(&source.columns[source.time].name);
         }
         let is_kept = |name: &str| changes.of(name.split('#').next().unwrap_or(name)) == Some(Verdict::Kept);
-        self.next.views.retain(|name, view| is_kept(name) || !view.hidden);
-        for (_, view) in self.next.views.iter_mut().filter(|(name, _)| !is_kept(name)) {
+        let is_in_pipeline = |name: &str| pipeline.view_named(name.split('#').next().unwrap_or(name)).is_ok();
+        self.next.views.retain(|name, view| is_kept(name) || !view.hidden || !is_in_pipeline(name));
+        for (name, view) in self.next.views.iter_mut().filter(|(name, _)| !is_kept(name)) {
+            if changes.of(name) == Some(Verdict::Dropped) {
+                view.dropped = Some((self.head.snapshot.revision, self.head.snapshot.pipeline.clone()));
+            }
             (view.operator, view.pending) = Default::default();
         }
 

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::ident;
 
 use super::views::{self, as_changes};
@@ -57,7 +58,7 @@ impl Run<'_> {
             return Ok(());
         }
         tx.flush()?;
-        let tables = Tables::new(&tx.objects, self.next.clone(), self.memory, progress.clone())?;
+        let tables = Tables::new(&tx.objects, self.next.clone(), &self.resources, progress.clone())?;
         let context = Context { tx, pipeline: self.pipeline, room: self.batch_bytes() / 2 };
         let mut errors = Vec::new();
         let mut step = |flow: Flow, after, events: &[RecordBatch]| -> Result<()> {
@@ -128,6 +129,17 @@ impl Run<'_> {
     }
 }
 
+/// The old stored columns under their new names. A column was renamed if a new one of its type took its place.
+fn renamed(old: &ViewTables, new: &ViewTables) -> SchemaRef {
+    let (before, after) = (&old.finals.schema, &new.finals.schema);
+    columns::schema(columns::names_and_types(before).enumerate().map(|(at, (name, kind))| {
+        let successor = after.fields()[..new.open.key].get(at).filter(|field| {
+            *field.data_type() == kind && before.index_of(field.name()).is_err() && after.index_of(&name).is_err()
+        });
+        (successor.map_or(name, |field| field.name().clone()), kind)
+    }))
+}
+
 /// Gives `state` the rows of `recomputed`, keeping the version of each that was current `before`.
 fn replace(
     context: Context<'_>,
@@ -150,12 +162,22 @@ fn replace(
     if let Some(before) = before {
         let old_shapes = ViewTables::new(name, before);
         let current = tables.current(&before.results, &old_shapes, &[Period::ALL])?;
-        tables.stream(current, &old_shapes.finals.schema, |rows| deal(&old, columns::conform(&rows, schema)?))?;
+        let (old_schema, new_names) = (&old_shapes.finals.schema, renamed(&old_shapes, &shapes));
+        let carried =
+            |rows: &RecordBatch| columns::conform(&columns::batch(&new_names, rows.columns().to_vec())?, schema);
+        tables.stream(current, old_schema, |rows| deal(&old, carried(&rows)?))?;
         state.results.history = before.results.history.clone();
         // A query reads every file as the newest columns, and must never meet one that will not cast.
         if before.columns != state.columns {
             state.results.history.edit(tx, &shapes.history.folder, Period::ALL, |file| {
-                shapes.history.write(tx, &Reader::open(&tx.objects, file)?.rows(schema)?)
+                shapes.history.write(
+                    tx,
+                    &Reader::open(&tx.objects, file)?
+                        .rows(old_schema)?
+                        .iter()
+                        .map(carried)
+                        .collect::<Result<Vec<_>>>()?,
+                )
             })?;
         }
     }

@@ -26,7 +26,7 @@ pub fn location_id(source: &Source) -> u64 {
 impl Run<'_> {
     pub(super) fn list(&self, rescan: bool) -> Result<Vec<Intake>> {
         let (objects, snapshot) = (&self.head.objects, &self.head.snapshot);
-        let store = objects.local_folder().map_or(objects.url.to_string(), |folder| folder.display().to_string());
+        let store = objects.location();
         let listings = self.pipeline.sources.par_iter().map(|source| {
             let before = source.lookback.filter(|_| !rescan).map(|lookback| self.clock - lookback);
             discover::list(&source.location, &Skip { store: &store, before })

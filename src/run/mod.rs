@@ -26,6 +26,8 @@ use crate::ingest::decode::{Stop, typed_rows};
 use crate::ingest::judge::Judge;
 use crate::pipeline::Pipeline;
 use crate::query::Progress;
+use crate::query::{Resources, Tables};
+use crate::sink;
 use crate::state::{Head, Snapshot};
 use crate::time::{Clock, Time};
 
@@ -57,9 +59,11 @@ pub struct Run<'a> {
     head: Head,
     pipeline: &'a Pipeline,
     clock: Time,
-    memory: usize,
+    resources: Resources,
     /// What `system.commits` calls it.
     command: &'static str,
+    /// Not with a store's own pipeline, which has no URLs.
+    delivers: bool,
     /// The snapshot in the making.
     next: Snapshot,
     /// For each source, where `--advance-to` raises its watermark.
@@ -68,7 +72,7 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub fn new(head: Head, pipeline: &'a Pipeline, options: &RunOptions, memory: usize) -> Result<Self> {
+    pub fn new(head: Head, pipeline: &'a Pipeline, options: &RunOptions, resources: Resources) -> Result<Self> {
         let (clock, mut forced) = (options.clock.now(), vec![None; pipeline.sources.len()]);
         for (source, time) in &options.advance_to {
             let (source, time) =
@@ -89,8 +93,9 @@ impl<'a> Run<'a> {
             head,
             pipeline,
             clock,
-            memory,
+            resources,
             command: "run",
+            delivers: true,
             forced,
             summary: Summary::new(pipeline),
         })
@@ -98,7 +103,7 @@ impl<'a> Run<'a> {
 
     /// The bytes of rows that a batch takes in. Operators and files in the making need the rest.
     fn batch_bytes(&self) -> usize {
-        (self.memory / 6).min(MOST_BATCH_BYTES)
+        (self.resources.memory / 6).min(MOST_BATCH_BYTES)
     }
 
     /// Takes the new files of every source.
@@ -153,7 +158,14 @@ impl<'a> Run<'a> {
     }
 
     fn conclude(mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Summary> {
-        work(&mut self).map_err(|error| self.head.explain(error))?;
+        work(&mut self).and_then(|()| self.head.catch_up()).map_err(|error| self.head.explain(error))?;
+        if self.delivers && !self.pipeline.sinks.is_empty() {
+            let tables =
+                Tables::new(&self.head.objects, self.head.snapshot.clone(), &self.resources.local(), Arc::default())?;
+            for sink in &self.pipeline.sinks {
+                self.summary.problems.extend(sink::deliver(&tables, sink)?);
+            }
+        }
         self.summary.finish(self.pipeline, &self.head.snapshot, self.clock);
         Ok(self.summary)
     }

@@ -10,6 +10,7 @@ use super::{Run, Summary};
 use crate::columns::{self, integer_column, integers};
 use crate::error::{Error, Result};
 use crate::ingest::Delivery;
+use crate::ingest::convert::{NOT_TEXT, number::AMBIGUOUS};
 use crate::ingest::decode::{Records, decode_json};
 use crate::state::schemas::SourceTables;
 use crate::store::Reader;
@@ -17,7 +18,7 @@ use crate::time::Period;
 
 impl Run<'_> {
     pub fn requeue(mut self, only: Option<&str>) -> Result<Summary> {
-        self.command = "requeue";
+        (self.command, self.delivers) = ("requeue", false);
         self.conclude(|run| {
             let only = only.map(|name| run.pipeline.source_named(name)).transpose()?;
             for source in (0..run.pipeline.sources.len()).filter(|source| only.is_none_or(|only| only == *source)) {
@@ -41,7 +42,7 @@ impl Run<'_> {
         let (tx, started, name) = (self.head.begin(self.clock), Instant::now(), &self.pipeline.sources[source].name);
         let shape = SourceTables::new(name, &self.next.sources[name]).quarantine;
         let mut deliveries: Vec<_> = self.pipeline.sources.iter().map(|_| Delivery::default()).collect();
-        let (mut marked, mut bytes, mut next) = (HashMap::new(), 0, None);
+        let (mut remaining, mut taken, mut bytes, mut next) = (HashMap::new(), Vec::new(), 0, None);
         for file in self.next.sources[name]
             .quarantine
             .files(&tx.objects, &[Period::ALL])?
@@ -59,38 +60,42 @@ impl Run<'_> {
             let offered = self.offer(source, &rows, tx.revision.0.cast_signed(), &mut deliveries[source])?;
             if deliveries[source].read > before {
                 bytes += columns::value_bytes(&rows);
-                marked.insert(file.path.clone(), shape.write(&tx, &[offered])?);
+                let is_taken = |row: usize| offered.column(8).is_valid(row);
+                remaining
+                    .insert(file.path.clone(), shape.write(&tx, &[columns::keep(&offered, |row| !is_taken(row))?])?);
+                taken.push(columns::keep(&offered, is_taken)?);
             }
         }
-        if marked.is_empty() {
+        if taken.is_empty() {
             return Ok(next);
         }
-        let quarantine = &mut self.next.sources.entry(name.clone()).or_default().quarantine;
-        quarantine.edit(&tx, &shape.folder, Period::ALL, |file| {
-            Ok(marked.get(&file.path).cloned().unwrap_or_else(|| vec![file.clone()]))
+        let state = self.next.sources.entry(name.clone()).or_default();
+        state.requeued.append(&tx, &shape, &taken)?;
+        state.quarantine.edit(&tx, &shape.folder, Period::ALL, |file| {
+            Ok(remaining.get(&file.path).cloned().unwrap_or_else(|| vec![file.clone()]))
         })?;
         self.batch_in(tx, deliveries, next.is_none(), started).map(|()| next)
     }
 
     /// Adds the quarantined `rows` that are now valid to `delivery`, and gives `rows` with those marked.
     fn offer(&self, source: usize, rows: &RecordBatch, revision: i64, delivery: &mut Delivery) -> Result<RecordBatch> {
-        let [reasons, raws, files, records] = [0, 2, 3, 7].map(|column| rows.column(column).as_string_view());
-        let (numbers, marks, judge) = (integers(rows.column(4)), rows.column(8), self.judge(source));
-        let mut requeued: Vec<_> =
-            (0..rows.num_rows()).map(|row| marks.is_valid(row).then(|| integers(marks)[row])).collect();
-        let candidates: Vec<_> =
-            (0..rows.num_rows()).filter(|&row| requeued[row].is_none() && reasons.value(row) != "malformed").collect();
+        let [reasons, details, raws, files, records] =
+            [0, 1, 2, 3, 7].map(|column| rows.column(column).as_string_view());
+        let (numbers, judge, mut requeued) =
+            (integers(rows.column(4)), self.judge(source), vec![None; rows.num_rows()]);
+        let candidates: Vec<_> = (0..rows.num_rows())
+            .filter(|&row| reasons.value(row) != "malformed" && !details.value(row).ends_with(NOT_TEXT))
+            .collect();
         for of_file in candidates.chunk_by(|&row, &next| files.value(row) == files.value(next)) {
-            let (path, example) = (files.value(of_file[0]), of_file[0]);
+            let path = files.value(of_file[0]);
             let text: Vec<_> = of_file
                 .iter()
                 .map(|&row| if records.is_valid(row) { records.value(row) } else { raws.value(row) })
                 .collect();
-            let origin = if records.is_valid(example) && raws.value(example).contains(';') {
-                Records::FromSemicolons
-            } else {
-                Records::Anywhere
+            let is_ambiguous = |&row: &usize| {
+                records.is_valid(row) && (raws.value(row).contains(';') || details.value(row).ends_with(AMBIGUOUS))
             };
+            let origin = if of_file.iter().any(is_ambiguous) { Records::FromSemicolons } else { Records::Anywhere };
             let decoded = decode_json(judge.source, &text.join("\n"), origin, &|_| None, &mut |decoded| {
                 let mut piece = judge.judge(path, decoded)?;
                 let mut rejected = std::mem::take(&mut piece.rejects).into_iter().map(|reject| reject.row).peekable();

@@ -4,7 +4,6 @@
 
 use std::sync::Arc;
 
-use arrow::compute::kernels::numeric;
 use arrow::datatypes::DataType;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
@@ -19,7 +18,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::optimizer::AnalyzerRule;
 
-use super::function;
+use super::Function;
 
 #[derive(Debug)]
 pub struct ExactArithmetic;
@@ -30,7 +29,7 @@ impl AnalyzerRule for ExactArithmetic {
             let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
             let checked = plan.map_expressions(|expr| {
                 let name = names.save(&expr);
-                Ok(expr.transform_up(|expr| Ok(check_integers(expr, &schema)))?.update_data(|expr| name.restore(expr)))
+                Ok(expr.transform_up(|expr| Ok(check_overflow(expr, &schema)))?.update_data(|expr| name.restore(expr)))
             })?;
             checked.transform_data(|plan| match plan {
                 LogicalPlan::Aggregate(aggregate) => widen_aggregates(aggregate),
@@ -46,26 +45,23 @@ impl AnalyzerRule for ExactArithmetic {
     }
 }
 
-fn check_integers(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
-    let integer = || expr.get_type(schema).ok().filter(DataType::is_integer);
-    let checked = match &expr {
-        Expr::Negative(value) => integer()
-            .map(|kind| function("negative", kind, vec![*value.clone()], |values| Ok(numeric::neg(&values[0])?))),
-        Expr::BinaryExpr(BinaryExpr {
-            left,
-            op: op @ (Operator::Plus | Operator::Minus | Operator::Multiply),
-            right,
-        }) => integer().map(|kind| {
-            let (name, kernel): (_, fn(&dyn arrow::array::Datum, &dyn arrow::array::Datum) -> _) = match op {
-                Operator::Plus => ("add", numeric::add),
-                Operator::Minus => ("subtract", numeric::sub),
-                _ => ("multiply", numeric::mul),
-            };
-            function(name, kind, vec![*left.clone(), *right.clone()], move |values| Ok(kernel(&values[0], &values[1])?))
-        }),
-        _ => None,
+fn check_overflow(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
+    // A result type is wide enough for any result, unless it was cut down to the widest there is.
+    if matches!(expr, Expr::BinaryExpr(_)) && matches!(expr.get_type(schema), Ok(DataType::Decimal128(38, _))) {
+        return Transformed::yes(Function::Fits.on(vec![expr]));
+    }
+    let (function, arguments) = match &expr {
+        Expr::Negative(value) => (Function::Negative, vec![value]),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus, right }) => (Function::Add, vec![left, right]),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right }) => (Function::Subtract, vec![left, right]),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Multiply, right }) => (Function::Multiply, vec![left, right]),
+        _ => return Transformed::no(expr),
     };
-    checked.map_or(Transformed::no(expr), Transformed::yes)
+    if arguments.iter().all(|argument| argument.get_type(schema).is_ok_and(|kind| kind.is_integer())) {
+        Transformed::yes(function.on(arguments.into_iter().map(|argument| *argument.clone()).collect()))
+    } else {
+        Transformed::no(expr)
+    }
 }
 
 /// `value` in a type whose sum cannot overflow, if its own can.
@@ -91,11 +87,14 @@ fn restore(plan: LogicalPlan, schema: &DFSchema, finished: Vec<Expr>) -> Result<
 
 fn widen_aggregates(aggregate: Aggregate) -> Result<Transformed<LogicalPlan>> {
     let input = aggregate.input.schema();
+    // Users read these names in a view's errors table.
+    let name = |position: usize, call: &Expr| format!("{}#{position}", call.human_display());
     let mut computed: Vec<Expr> = Vec::new();
     let mut compute = |expr: Expr| {
         let position = computed.iter().position(|other| *other == expr).unwrap_or(computed.len());
+        let column = ident(name(position, &expr));
         computed.extend((position == computed.len()).then_some(expr));
-        ident(format!("__aggregate_{position}"))
+        column
     };
     let (mut finished, mut changed) = (Vec::new(), false);
     for expr in aggregate.aggr_expr.iter().map(|expr| expr.clone().unalias_nested().data) {
@@ -109,7 +108,7 @@ fn widen_aggregates(aggregate: Aggregate) -> Result<Transformed<LogicalPlan>> {
     if !changed {
         return Ok(Transformed::no(LogicalPlan::Aggregate(aggregate)));
     }
-    let named = computed.into_iter().enumerate().map(|(position, expr)| expr.alias(format!("__aggregate_{position}")));
+    let named = computed.into_iter().enumerate().map(|(position, expr)| expr.clone().alias(name(position, &expr)));
     let plan = LogicalPlan::Aggregate(Aggregate::try_new(
         aggregate.input.clone(),
         aggregate.group_expr.clone(),

@@ -2,7 +2,9 @@
 //! microseconds, and arithmetic that is exact or fails.
 
 mod exact;
+mod fallible;
 mod function;
+mod statement;
 mod windows;
 
 use std::sync::Arc;
@@ -25,10 +27,11 @@ use datafusion::sql::sqlparser::ast::{DataType as SqlType, Statement};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Word};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use futures::StreamExt;
 
-pub use function::{Half, function, row_hash};
+pub use fallible::{Fallible, Guarded, faultless};
+pub use function::{Function, Half};
 pub use windows::{WindowCall, Windows, interval_span};
 
 use crate::columns::{self, positional, time_type};
@@ -74,9 +77,11 @@ pub fn is_word(token: &TokenWithSpan, word: &str) -> bool {
 pub fn tokens(text: &str) -> Result<Vec<TokenWithSpan>, ParserError> {
     let mut kept: Vec<TokenWithSpan> = Vec::new();
     for mut token in Tokenizer::new(&GenericDialect, text).tokenize_with_location()? {
-        // System tables have a column named view, which the parser would take for the end of a SELECT list.
-        if let (Token::Word(word @ Word { keyword: Keyword::VIEW, .. }), Some(Token::Comma)) =
-            (&mut token.token, kept.last().map(|last| &last.token))
+        // The parser would take a column with one of these names for the end of a SELECT list.
+        if let Token::Word(word) = &mut token.token
+            && [Keyword::VIEW, Keyword::CLUSTER, Keyword::TOP, Keyword::SORT, Keyword::DISTRIBUTE]
+                .contains(&word.keyword)
+            && kept.last().is_some_and(|last| last.token == Token::Comma || is_word(last, "select"))
         {
             word.keyword = Keyword::NoKeyword;
         }
@@ -99,6 +104,7 @@ pub fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
 }
 
 pub fn plan(session: &SessionState, mut statement: Statement) -> DataFusionResult<LogicalPlan> {
+    statement::guard(&mut statement)?;
     windows::expose_tables(&mut statement);
     block_on(session.statement_to_plan(datafusion::sql::parser::Statement::Statement(Box::new(statement))))
 }
@@ -131,9 +137,16 @@ pub fn collect(session: &SessionState, plan: LogicalPlanBuilder) -> Result<Recor
     columns::concat(&schema, &batches)
 }
 
-/// `columns`, named by position.
+/// `columns`, named by position. The alias stops the optimizer from taking two like steps for one.
 pub fn project(plan: LogicalPlanBuilder, columns: impl IntoIterator<Item = Expr>) -> Result<LogicalPlanBuilder> {
-    Ok(plan.project(columns.into_iter().enumerate().map(|(position, column)| column.alias(positional(position))))?)
+    Ok(plan
+        .project(columns.into_iter().enumerate().map(|(position, column)| column.alias(positional(position))))?
+        .alias("step")?)
+}
+
+/// Half of the store's hash of `columns`.
+pub fn row_hash(half: Half, seed: u64, columns: Vec<Expr>) -> Expr {
+    Function::Hash(half, seed).on(columns)
 }
 
 /// The column at `position` of a positional schema.

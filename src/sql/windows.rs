@@ -4,9 +4,9 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, ListArray};
+use arrow::array::{ArrayRef, ListArray};
 use arrow::buffer::OffsetBuffer;
-use arrow::datatypes::{DataType, Field, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, Field};
 use datafusion::common::{Column, DFSchema, ScalarValue, UnnestOptions, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
@@ -14,15 +14,17 @@ use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuil
 use datafusion::sql::sqlparser::ast::{
     self, FunctionArg, FunctionArgExpr, FunctionArguments, Statement, TableAlias, TableFactor, VisitMut, VisitorMut,
 };
+use serde::{Deserialize, Serialize};
 
-use super::function;
+use super::Function;
+use crate::columns::map_times;
 use crate::columns::{micros, time_column, time_type};
 use crate::time::{Span, Time};
 
 /// Each row is copied into every window that it is in.
 const MAX_WINDOWS_PER_ROW: i64 = 3600;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Windows {
     pub slide: Span,
     pub size: Span,
@@ -50,8 +52,8 @@ impl Windows {
     }
 }
 
-/// A call that a window function expands to. Its name holds its parameters, so a plan can be read back.
-#[derive(Clone, Copy, Debug)]
+/// A call that a window function expands to.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum WindowCall {
     /// The start of a time's one window.
     Start(Windows),
@@ -63,35 +65,30 @@ pub enum WindowCall {
 
 impl WindowCall {
     pub fn on(self, time: Expr) -> Expr {
-        let name = |verb, windows: Windows| {
-            format!("window_{verb}:{}:{}:{}", windows.slide.0, windows.size.0, windows.offset.0)
-        };
-        match self {
-            Self::Start(windows) => function(name("start", windows), time_type(), vec![time], move |times| {
+        Function::Window(self).on(vec![time])
+    }
+
+    pub(super) fn apply(self, times: &ArrayRef) -> Result<ArrayRef> {
+        Ok(match self {
+            Self::Start(windows) => {
                 // Most rows are in the same window as the one before, which saves a division.
                 let last = std::cell::Cell::new(windows.last_start(0));
-                Ok(map_times(&times[0], |time| {
+                map_times(times, |time| {
                     if !(last.get()..last.get().saturating_add(windows.size.0)).contains(&time) {
                         last.set(windows.last_start(time));
                     }
                     last.get()
-                }))
-            }),
-            Self::End(windows) => function(name("end", windows), time_type(), vec![time], move |starts| {
-                Ok(map_times(&starts[0], |start| start.saturating_add(windows.size.0)))
-            }),
-            Self::Starts(windows) => {
-                function(name("starts", windows), DataType::new_list(time_type(), true), vec![time], move |times| {
-                    let starts = || micros(&times[0]).iter().map(|&time| windows.starts(time));
-                    let values = time_column(starts().flatten().collect::<Vec<_>>());
-                    let (item, offsets) = (
-                        Arc::new(Field::new_list_field(time_type(), true)),
-                        OffsetBuffer::from_lengths(starts().map(Iterator::count)),
-                    );
-                    Ok(Arc::new(ListArray::try_new(item, offsets, values, times[0].logical_nulls())?))
                 })
             }
-        }
+            Self::End(windows) => map_times(times, |start| start.saturating_add(windows.size.0)),
+            Self::Starts(windows) => {
+                let starts = || micros(times).iter().map(|&time| windows.starts(time));
+                let values = time_column(starts().flatten().collect::<Vec<_>>());
+                let offsets = OffsetBuffer::from_lengths(starts().map(Iterator::count));
+                let item = Arc::new(Field::new_list_field(time_type(), true));
+                Arc::new(ListArray::try_new(item, offsets, values, times.logical_nulls())?)
+            }
+        })
     }
 
     /// In words, if `expr` is one.
@@ -108,21 +105,9 @@ impl WindowCall {
     /// The call that `expr` is, with its argument.
     pub fn of(expr: &Expr) -> Option<(Self, &Expr)> {
         let Expr::ScalarFunction(call) = expr else { return None };
-        let mut parts = call.name().strip_prefix("window_")?.split(':');
-        let verb = parts.next()?;
-        let mut span = || parts.next()?.parse().ok().map(Span);
-        let windows = Windows { slide: span()?, size: span()?, offset: span()? };
-        let call_of = match verb {
-            "start" => Self::Start,
-            "starts" => Self::Starts,
-            _ => Self::End,
-        };
-        Some((call_of(windows), call.args.first()?))
+        let Function::Window(window) = Function::of(&call.func)? else { return None };
+        Some((*window, call.args.first()?))
     }
-}
-
-fn map_times(times: &ArrayRef, change: impl Fn(i64) -> i64) -> ArrayRef {
-    time_column(times.as_primitive::<TimestampMicrosecondType>().unary::<_, TimestampMicrosecondType>(change))
 }
 
 /// The length of a literal interval that has one.

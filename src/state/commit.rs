@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashSet};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::delta;
 use super::schemas::System;
 use super::table::read_catalog;
 use super::{STATE, Snapshot, vacuum};
@@ -19,6 +20,13 @@ pub struct Head {
     /// The log as it was listed: each revision, and when it was written.
     pub(super) entries: Vec<(Revision, Time)>,
     server_checked: bool,
+    /// Whether the Delta tables are known to show the snapshot.
+    is_published: bool,
+}
+
+#[derive(Deserialize)]
+struct Id {
+    id: String,
 }
 
 impl Head {
@@ -37,6 +45,7 @@ impl Head {
                     snapshot,
                     entries,
                     server_checked: objects.local_folder().is_some(),
+                    is_published: false,
                 });
             }
         }
@@ -52,6 +61,14 @@ impl Head {
             )));
         }
         Ok(head)
+    }
+
+    /// Whether the store's commit `revision` has this `id`, or has left the log so that nobody can tell.
+    pub fn may_have_made(objects: &Objects, revision: Revision, id: &str) -> Result<bool> {
+        match log::read::<Id>(objects, revision)? {
+            Some(found) => Ok(found.id == id),
+            None => Ok(log::entries(objects)?.first().is_some_and(|(oldest, _)| revision < *oldest)),
+        }
     }
 
     pub fn begin(&self, clock: Time) -> Transaction {
@@ -71,6 +88,9 @@ impl Head {
         if !std::mem::replace(&mut self.server_checked, true) {
             log::check_conditional_writes(&self.objects, tx.revision)?;
         }
+        self.catch_up()?;
+        tx.flush()?;
+        delta::prepare(&tx, &self.snapshot, &mut next)?;
         tx.flush()?;
 
         // Queries may still be reading table files, but only the next commit reads state.
@@ -89,7 +109,10 @@ impl Head {
         self.check_still_linked(&next)?;
 
         self.entries.push((tx.revision, written_at));
-        self.snapshot = next;
+        (self.snapshot, self.is_published) = (next, false);
+        delta::write_missing(&self.objects, &self.snapshot, true)?;
+        self.is_published = true;
+
         // The commit stands whether or not these go; a later sweep finds what stays.
         unused.extend(written.into_iter().filter(|path| !after.contains(path)));
         let _ = self.objects.delete(&unused).and_then(|()| vacuum::after_commit(self));
@@ -97,13 +120,19 @@ impl Head {
         Ok(())
     }
 
+    /// Publishes what a crash after the newest commit left unpublished.
+    pub fn catch_up(&mut self) -> Result<()> {
+        if !self.is_published && delta::write_missing(&self.objects, &self.snapshot, false)? {
+            // Delta readers' grace starts only now.
+            self.entries.last_mut().into_iter().for_each(|(_, written)| *written = Clock::System.now());
+        }
+        self.is_published = true;
+        Ok(())
+    }
+
     /// A writer that slept past the log's retention can win a number that was freed. Entries are
     /// deleted oldest first, so then the commit that it built on is gone too.
     fn check_still_linked(&self, next: &Snapshot) -> Result<()> {
-        #[derive(Deserialize)]
-        struct Id {
-            id: String,
-        }
         let linked = match self.snapshot.revision {
             Revision(0) => log::entries(&self.objects)?.get(1).is_none_or(|(second, _)| *second == Revision(2)),
             base => log::read::<Id>(&self.objects, base)?.is_some_and(|found| found.id == self.snapshot.id),

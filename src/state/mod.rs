@@ -3,6 +3,7 @@
 //! loaded or rewritten whole.
 
 mod commit;
+mod delta;
 mod directory;
 mod index;
 mod journal;
@@ -44,7 +45,12 @@ fn worth_merging(sizes: &[u64], fan_in: usize, allowed: impl Fn(Range<usize>) ->
 pub fn folder(root: &str, name: &str, kind: &str) -> String {
     let plain: String =
         name.chars().take(100).map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).collect();
-    format!("{root}/{plain}{kind}")
+    // Two names must not share a Delta log.
+    if plain == name {
+        format!("{root}/{plain}{kind}")
+    } else {
+        format!("{root}/{plain}{kind}-{:08x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()) >> 32)
+    }
 }
 
 /// Files that queries read. They outlive their last commit by a grace period.

@@ -35,6 +35,11 @@ fn shape(name: &str, kind: &str, schema: SchemaRef, time: &str) -> TableShape {
     TableShape { folder: folder(TABLES, name, kind), time: schema.index_of(time).ok(), schema }
 }
 
+/// Whether users see this column of a source's table.
+pub fn shown(column: &str) -> bool {
+    ![SEQUENCE, "_record", "_requeued"].contains(&column)
+}
+
 /// The tables of one source.
 pub struct SourceTables {
     pub log: TableShape,
@@ -102,6 +107,8 @@ impl SourceTables {
 pub struct ViewTables {
     /// The view's own columns and their metadata, as rows travel between views.
     pub rows: SchemaRef,
+    /// What users see of a current row.
+    pub current: SchemaRef,
     pub finals: TableShape,
     pub history: TableShape,
     pub open: TimelineShape,
@@ -125,6 +132,7 @@ impl ViewTables {
         ];
         let key = values.fields().len();
         Self {
+            current: extended(&values, [("revision", Int64), ("result_state", TEXT)]),
             finals: shape(name, "", versions.clone(), DUE),
             history: shape(name, "_revisions", versions.clone(), DUE),
             open: TimelineShape {
@@ -133,6 +141,7 @@ impl ViewTables {
                 time: key + 2,
                 key,
                 merged_bytes: 128 << 20,
+                small_rows: 100_000,
             },
             errors: shape(name, "_errors", schema(errors), ""),
             rows,
@@ -149,7 +158,10 @@ pub fn is_reserved_in_view(name: &str) -> bool {
 /// Whether a source's own column may not have this name.
 pub fn is_reserved_in_source(name: &str) -> bool {
     let tables = SourceTables::new("", &SourceState::default());
-    [tables.log, tables.too_late, tables.conflicts].iter().any(|table| Schema::index_of(&table.schema, name).is_ok())
+    !shown(name)
+        || [tables.log, tables.too_late, tables.conflicts]
+            .iter()
+            .any(|table| Schema::index_of(&table.schema, name).is_ok())
 }
 
 /// The stored tables under `system`.

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 
+use super::delta::Published;
 use super::schemas::System;
 use super::{Index, Journal, Table, Tally, Timeline};
 use crate::columns;
@@ -29,6 +30,8 @@ pub struct Snapshot {
     pub sources: BTreeMap<String, SourceState>,
     pub views: BTreeMap<String, ViewState>,
     pub system: BTreeMap<System, Journal>,
+    /// The Delta tables, by folder.
+    pub published: BTreeMap<String, Published>,
     /// The processing time of the command that made it.
     pub clock: Time,
     /// How long the last batch took to read, deduplicate, maintain views, and write.
@@ -62,6 +65,8 @@ pub struct SourceState {
     pub too_late: Table,
     pub conflicts: Table,
     pub quarantine: Table,
+    /// The rows that have left the quarantine, for queries of earlier revisions.
+    pub requeued: Table,
     pub ids: Index,
     pub ledger: Index,
     /// A hash of the location that files were last taken from.
@@ -116,6 +121,8 @@ pub struct ViewState {
     /// Whether its rows also say which two rows they pair.
     pub paired: bool,
     pub marks: Marks,
+    /// Once it has left the pipeline: the last revision that had it, and the pipeline then.
+    pub dropped: Option<(Revision, String)>,
     /// It has no rows due before this: retention had cut their events when it was filled.
     pub starts: Option<Time>,
     pub results: Results,
@@ -199,7 +206,7 @@ impl Snapshot {
         let mut tables: Vec<&Table> = self.system.values().map(|journal| &journal.table).collect();
         let (mut files, mut catalogs) = (Vec::new(), Vec::new());
         for source in self.sources.values() {
-            tables.extend([&source.log, &source.too_late, &source.conflicts, &source.quarantine]);
+            tables.extend([&source.log, &source.too_late, &source.conflicts, &source.quarantine, &source.requeued]);
             files.extend(source.ids.files().chain(source.ledger.files()));
         }
         for view in self.views.values() {
@@ -207,6 +214,7 @@ impl Snapshot {
             files.extend(view.results.open.files());
             files.extend(view.operator.parts().into_iter().flat_map(|(_, files)| files));
         }
+        files.extend(self.published.values().flat_map(Published::files));
         for (recent, older) in tables.into_iter().map(Table::named) {
             files.extend(recent);
             catalogs.extend(older);

@@ -10,6 +10,7 @@ use super::worth_merging;
 use crate::columns::{self, TEXT, chunks, text_column, value_bytes};
 use crate::error::{Error, Result};
 use crate::store::{DataFile, Layout, Objects, Reader, Transaction};
+use crate::time::Revision;
 use crate::time::{Period, Span};
 
 /// In memory; a batch's rows become several files, which are encoded side by side.
@@ -80,6 +81,21 @@ impl Table {
         files.extend(self.recent.iter().cloned());
         files.retain(wanted);
         Ok(files)
+    }
+
+    /// Its files, less those in catalogs that `other` has too.
+    pub(super) fn files_apart_from(&self, objects: &Objects, other: &Self) -> Result<Vec<DataFile>> {
+        let catalogs = self.catalogs.iter().filter(|catalog| !other.catalogs.contains(catalog)).cloned().collect();
+        Self { catalogs, ..self.clone() }.files(objects, &[Period::ALL])
+    }
+
+    /// The files that were written after `revision`. They hold every row that was, and may hold others.
+    pub fn written_after(&self, objects: &Objects, revision: Revision) -> Result<Self> {
+        let is_newer = |file: &DataFile| Transaction::revision_of(&file.path) > Some(revision);
+        let catalogs = self.catalogs.iter().filter(|catalog| is_newer(catalog)).cloned().collect();
+        let mut recent = Self { catalogs, ..self.clone() }.files(objects, &[Period::ALL])?;
+        recent.retain(is_newer);
+        Ok(Self { catalogs: Vec::new(), recent, appended: self.appended })
     }
 
     /// The size of the files that may hold a time in `periods`.

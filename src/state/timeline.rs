@@ -10,14 +10,14 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::worth_merging;
-use crate::columns::{self, integer_column, integers, keep, micros, row_count};
+use crate::columns::keys;
+use crate::columns::{self, integer_column, keep, micros, row_count};
 use crate::error::Result;
 use crate::hash::Sorted;
 use crate::store::{DataFile, Layout, Objects, Pages, Reader, Transaction};
+use crate::time::Revision;
 use crate::time::{Period, Time};
 
-/// A timeline this small is rewritten whole by each change, so it is one file with no removals.
-const SMALL_ROWS: u64 = 16_384;
 const TINY_BYTES: u64 = 64 << 10;
 const FAN_IN: usize = 4;
 const SLICE_ROWS: usize = 1 << 21;
@@ -45,6 +45,8 @@ pub struct TimelineShape {
     pub key: usize,
     /// Layers merge up to this size.
     pub merged_bytes: u64,
+    /// With no more rows than this it is rewritten whole, so it is one file of only live rows.
+    pub small_rows: u64,
 }
 
 impl TimelineShape {
@@ -63,10 +65,6 @@ impl TimelineShape {
     pub fn removals_of(&self, rows: &RecordBatch) -> Result<RecordBatch> {
         Ok(rows.project(&[self.time, self.key, self.key + 1])?)
     }
-}
-
-fn keys(rows: &RecordBatch, key: usize) -> impl Iterator<Item = (i64, i64)> + '_ {
-    integers(rows.column(key)).iter().copied().zip(integers(rows.column(key + 1)).iter().copied())
 }
 
 /// A layer's content in memory.
@@ -236,14 +234,16 @@ impl Timeline {
             rows: numbered(rows, shape.stored_rows(), shape.time)?,
             removals: numbered(removals, shape.stored_removals()?, 0)?,
         };
-        if row_count(&new.rows) + row_count(&new.removals) == 0 {
+        let is_small = self.files().map(|file| file.rows).sum::<u64>() <= shape.small_rows;
+        let is_stale = is_small && self.files().any(|file| file.times.from < self.kept().from);
+        if row_count(&new.rows) + row_count(&new.removals) == 0 && !is_stale {
             return Ok(());
         }
         self.added += 1;
         if self.files().any(|file| tx.has_written(file)) {
             tx.flush()?;
         }
-        if self.files().map(|file| file.rows).sum::<u64>() <= SMALL_ROWS {
+        if is_small {
             let mut layers = Self::read_layers(&self.layers, &tx.objects, shape, self.kept())?;
             layers.push(new);
             self.layers =
@@ -285,6 +285,17 @@ impl Timeline {
 
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {
         self.layers.iter().flat_map(Layer::files)
+    }
+
+    /// The layers that were written after `revision`. They hold every row that was, and all that removes it.
+    pub fn written_after(&self, revision: Revision) -> Self {
+        let is_newer = |file: &DataFile| Transaction::revision_of(&file.path) > Some(revision);
+        Self { layers: self.layers.iter().filter(|layer| layer.files().any(is_newer)).cloned().collect(), ..*self }
+    }
+
+    /// Each layer's rows and removals, oldest first.
+    pub(super) fn layers(&self) -> impl Iterator<Item = (Option<&DataFile>, Option<&DataFile>)> {
+        self.layers.iter().map(|layer| (layer.rows.as_ref(), layer.removals.as_ref()))
     }
 
     /// The files of rows, and the files of removals.

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use serde::Deserialize;
 
+use super::delta;
 use super::{Head, STATE, TABLES};
 use crate::error::Result;
 use crate::store::{Transaction, log};
@@ -38,9 +39,14 @@ fn link(head: &Head, revision: Revision) -> Result<Link> {
     Ok(log::read(&head.objects, revision)?.unwrap_or_default())
 }
 
+/// How many commits took effect before `before`. One may have been published as late as the next was made.
+fn settled_commits(head: &Head, before: Time) -> usize {
+    let by_successor = head.entries.iter().skip(1).chain(head.entries.last());
+    by_successor.take_while(|(_, written)| *written <= before).count()
+}
+
 fn old_commits(head: &Head, before: Time) -> usize {
-    let cuttable = &head.entries[..head.entries.len().saturating_sub(KEPT_COMMITS)];
-    cuttable.iter().take_while(|(_, written)| *written <= before).count()
+    settled_commits(head, before).min(head.entries.len().saturating_sub(KEPT_COMMITS))
 }
 
 /// A run's share of the work.
@@ -62,9 +68,12 @@ pub(super) fn after_commit(head: &mut Head) -> Result<()> {
 
 /// Deletes old commits, the files that they removed, and the files of commits that never happened.
 pub fn sweep(head: &mut Head, grace: Span, dry_run: bool) -> Result<Vacuumed> {
+    if !dry_run {
+        head.catch_up()?;
+    }
     let before = Clock::System.now() - grace;
     let mut needed: HashSet<String> = head.live_files()?.into_iter().map(|file| file.path).collect();
-    for &(revision, _) in head.entries.iter().filter(|(_, written)| *written > before) {
+    for &(revision, _) in &head.entries[settled_commits(head, before)..] {
         needed.extend(link(head, revision)?.removed);
     }
     let old = old_commits(head, before);
@@ -78,6 +87,7 @@ pub fn sweep(head: &mut Head, grace: Span, dry_run: bool) -> Result<Vacuumed> {
             let path = meta.location.to_string();
             if Transaction::revision_of(&path).is_some_and(|revision| revision <= head.snapshot.revision)
                 && !needed.contains(&path)
+                && !meta.location.parts().any(|part| part.as_ref() == delta::FOLDER)
             {
                 vacuumed.bytes += meta.size;
                 vacuumed.files.push(path);

@@ -65,6 +65,8 @@ impl Hold {
             ),
             (_, None) => (false, "a run is part way through its files; the watermark moves with its last batch".into()),
         };
+        // An operator who advances a quiet source has dealt with it.
+        let stalled = stalled && state.watermark.is_none_or(|watermark| clock - watermark > patience);
         Self { source: source.name.clone(), partition, since: state.moved_at, stalled, advice }
     }
 }

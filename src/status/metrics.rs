@@ -187,6 +187,23 @@ impl Status {
         }
         self.sources.iter().for_each(|source| samples.source(source));
         self.views.iter().for_each(|view| samples.view(view));
+        for sink in &self.sinks {
+            let labels = [("sink", sink.name.as_str())];
+            samples.add("sink_lag_revisions", "Revisions that the sink lacks.", &labels, sink.lag_revisions as f64);
+            samples.add(
+                "sink_lag_seconds",
+                "The age of its newest revision, while it lacks any.",
+                &labels,
+                sink.lag_seconds,
+            );
+            samples.add("sink_failing", "1 if its last delivery failed.", &labels, f64::from(sink.error.is_some()));
+            samples.add(
+                "sink_rejected_revisions_total",
+                "Revisions offered when it already had them.",
+                &labels,
+                sink.rejected_revisions as f64,
+            );
+        }
         for part in &self.state {
             let labels = [("owner", part.owner.as_str()), ("operator", part.operator)];
             samples.add("state_bytes", "The size of an operator's state files.", &labels, part.bytes as f64);
@@ -243,6 +260,7 @@ impl Status {
             "clock": self.clock.to_string(),
             "sources": sources.collect::<Vec<_>>(),
             "views": self.views.iter().map(|view| standing(&view.name, view.watermark, &view.hold)).collect::<Vec<_>>(),
+            "sinks": self.sinks,
             "metrics": metrics.collect::<Vec<_>>(),
         })
     }

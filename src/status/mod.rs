@@ -14,6 +14,7 @@ pub use metrics::Metric;
 
 use crate::error::Result;
 use crate::pipeline::{Pipeline, View};
+use crate::sink::Receipt;
 use crate::state::schemas::ViewTables;
 use crate::state::{Snapshot, Tally};
 use crate::store::{DataFile, Objects};
@@ -34,6 +35,8 @@ pub struct Status {
     pub sources: Vec<SourceStatus>,
     /// In the pipeline's order.
     pub views: Vec<ViewStatus>,
+    /// In the pipeline's order.
+    pub sinks: Vec<SinkStatus>,
     /// What each operator keeps.
     pub state: Vec<StateSize>,
     last_clock: Time,
@@ -82,6 +85,41 @@ pub struct ViewStatus {
     joined: Option<[i64; 2]>,
     errors: u64,
     differences: BTreeMap<String, u64>,
+}
+
+/// How a sink stands.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct SinkStatus {
+    /// The sink's name.
+    pub name: String,
+    /// The newest revision that it is known to have.
+    pub revision: Revision,
+    /// How many revisions it lacks.
+    pub lag_revisions: u64,
+    /// Zero if it lacks none; else the age of the newest revision that it has, if any.
+    pub lag_seconds: Option<f64>,
+    /// Revisions that were offered when it already had them.
+    pub rejected_revisions: u64,
+    /// Why the last delivery failed, if it did.
+    pub error: Option<String>,
+}
+
+impl SinkStatus {
+    fn of(objects: &Objects, snapshot: &Snapshot, name: &str, clock: Time) -> Result<Self> {
+        let receipt = Receipt::read(objects, name)?.unwrap_or_default();
+        let lag_revisions = snapshot.revision.0.saturating_sub(receipt.revision.0);
+        let lag_seconds =
+            if lag_revisions == 0 { Some(0.0) } else { receipt.clock.map(|then| (clock - then).seconds()) };
+        Ok(Self {
+            name: name.to_owned(),
+            revision: receipt.revision,
+            lag_revisions,
+            lag_seconds,
+            rejected_revisions: receipt.rejected,
+            error: receipt.error,
+        })
+    }
 }
 
 /// The size of one operator's state.
@@ -147,13 +185,18 @@ impl Status {
             clock,
             sources,
             views,
+            sinks: pipeline
+                .sinks
+                .iter()
+                .map(|sink| SinkStatus::of(objects, snapshot, &sink.name, clock))
+                .collect::<Result<_>>()?,
             state,
             last_clock: snapshot.clock,
             stage_seconds: snapshot.stage_seconds.clone(),
         })
     }
 
-    /// The sources and views whose watermark is further behind the clock than `most`, or that have none.
+    /// The sources, views and sinks that are further behind the clock than `most`, or have not started.
     pub fn lagging(&self, most: Span) -> Vec<&str> {
         let all = self
             .sources
@@ -162,6 +205,12 @@ impl Status {
             .chain(self.views.iter().map(|view| (&view.name, view.watermark)));
         all.filter(|(_, watermark)| watermark.is_none_or(|watermark| self.clock - watermark > most))
             .map(|(name, _)| name.as_str())
+            .chain(
+                self.sinks
+                    .iter()
+                    .filter(|sink| sink.lag_seconds.is_none_or(|lag| lag > most.seconds()))
+                    .map(|sink| sink.name.as_str()),
+            )
             .collect()
     }
 
@@ -261,6 +310,13 @@ impl fmt::Display for Status {
                 view.open_rows, view.pending_reconciliations
             )?;
             writeln!(out, "; {} failed rows; state {}", view.errors, bytes(&view.name))?;
+        }
+        for SinkStatus { name, revision, lag_revisions, rejected_revisions, error, .. } in &self.sinks {
+            writeln!(
+                out,
+                "\nsink {name}: at revision {revision}, {lag_revisions} behind; {rejected_revisions} rejected revisions"
+            )?;
+            error.iter().try_for_each(|error| writeln!(out, "  its last delivery failed: {error}"))?;
         }
         Ok(())
     }

@@ -73,6 +73,11 @@ impl Objects {
         self.folder.as_deref().map(PathBuf::as_path)
     }
 
+    /// What opens the same store from any working directory.
+    pub fn location(&self) -> String {
+        self.local_folder().map_or(self.url.to_string(), |folder| folder.display().to_string())
+    }
+
     pub fn name(&self, path: &str) -> String {
         format!("{}/{path}", self.url.trim_end_matches('/'))
     }
@@ -103,6 +108,12 @@ impl Objects {
     pub(super) async fn put(&self, path: &str, payload: PutPayload, mode: PutMode) -> object_store::Result<()> {
         self.count(1, 0, payload.content_length());
         self.store.put_opts(&Path::from(path), payload, mode.into()).await.map(drop)
+    }
+
+    /// Writes a small object whole, over any that has its path.
+    pub fn replace(&self, path: &str, content: Bytes) -> Result<()> {
+        block_on(self.put(path, content.into(), PutMode::Overwrite))
+            .map_err(Error::io(format!("write {}", self.name(path))))
     }
 
     pub fn list(&self, folder: &str) -> Result<Vec<ObjectMeta>> {

@@ -4,18 +4,23 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::RecordBatch;
+use bytes::Bytes;
 use object_store::PutMode;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
+use uuid::Uuid;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::encode::encode;
 use super::objects::RUNTIME;
 use super::{DataFile, Layout, Objects, block_on};
 use crate::error::{Error, Result};
+use crate::time::Period;
 use crate::time::{Revision, Time};
 
 /// Encoded bytes that may wait for a slow store before writers pause.
 const IN_FLIGHT_BYTES: u32 = 64 << 20;
+const VECTOR: &str = "deletion_vector_";
 
 pub struct Transaction {
     pub objects: Objects,
@@ -45,8 +50,21 @@ impl Transaction {
 
     /// Starts writing `batches`, which hold at least one row. The file can be read after [`Self::flush`].
     pub fn write(&self, folder: &str, batches: &[RecordBatch], layout: Layout, attachment: &[u8]) -> Result<DataFile> {
-        let path = format!("{folder}/{}-{}.parquet", self.revision, uuid::Uuid::new_v4().simple());
-        let (file, content) = encode(path.clone(), batches, layout, attachment)?;
+        let path = format!("{folder}/{}-{}.parquet", self.revision, Uuid::new_v4().simple());
+        let (file, content) = encode(path, batches, layout, attachment)?;
+        Ok(self.upload(file, content))
+    }
+
+    /// Starts writing a Delta deletion vector. Delta names it by a UUID, whose first half here is the revision.
+    pub fn write_vector(&self, folder: &str, content: Bytes) -> (Uuid, DataFile) {
+        let id = Uuid::from_u64_pair(self.revision.0, Uuid::new_v4().as_u64_pair().1);
+        let (path, size, checksum) = (format!("{folder}/{VECTOR}{id}.bin"), content.len() as u64, xxh3_64(&content));
+        (id, self.upload(DataFile { path, size, body: 0, checksum, rows: 0, first: 0, times: Period::ALL }, content))
+    }
+
+    fn upload(&self, file: DataFile, content: Bytes) -> DataFile {
+        let path = file.path.clone();
+
         self.written.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
         let permit = block_on(self.room.clone().acquire_many_owned(file.size.min(IN_FLIGHT_BYTES.into()) as u32));
         let objects = self.objects.clone();
@@ -61,7 +79,7 @@ impl Transaction {
                 .map_err(Error::io(format!("write {}", objects.name(&path))))
         });
         self.uploads.lock().unwrap_or_else(PoisonError::into_inner).push(upload);
-        Ok(file)
+        file
     }
 
     /// Waits until every file written so far is durable.
@@ -85,7 +103,11 @@ impl Transaction {
 
     /// The revision that a file in the store was written for.
     pub fn revision_of(path: &str) -> Option<Revision> {
-        path.rsplit('/').next()?.split(['-', '.']).next()?.parse().ok().map(Revision)
+        let name = path.rsplit('/').next()?;
+        match name.strip_prefix(VECTOR) {
+            Some(id) => Some(Revision(id.split('.').next()?.parse::<Uuid>().ok()?.as_u64_pair().0)),
+            None => name.split(['-', '.']).next()?.parse().ok().map(Revision),
+        }
     }
 }
 

@@ -12,10 +12,9 @@ use arrow::array::{
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{
-    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Field, FieldRef, Fields, Float32Type, Float64Type,
-    Int8Type, Int16Type, Int32Type, Int64Type, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
+    ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, FieldRef, Fields, Float32Type, Float64Type, Int8Type,
+    Int16Type, Int32Type, Int64Type, TimeUnit, TimestampMicrosecondType, TimestampNanosecondType,
 };
-use arrow::json::writer::{EncoderOptions, make_encoder};
 
 use self::number::Separator;
 use super::scan::{Cell, json};
@@ -27,6 +26,8 @@ use crate::pipeline::Spelling;
 const NULL_WORDS: [&str; 4] = ["", "NULL", "null", "\\N"];
 /// Mean NULL in a column that is not TEXT and may be NULL.
 const UNKNOWN_WORDS: [&str; 10] = ["null", "na", "n/a", "#n/a", "nan", "none", "nil", "nat", "<na>", "-"];
+
+pub const NOT_TEXT: &str = "the bytes are not UTF-8 text";
 
 /// A column with its declared type. A value that would not convert is NULL, and has a fault.
 pub struct Converted {
@@ -155,7 +156,12 @@ impl Converter<'_> {
                     cells.iter().filter_map(Cell::text).map(str::len).filter(|length| *length > 12).sum();
                 let mut values =
                     StringViewBuilder::with_capacity(cells.len()).with_fixed_block_size(bytes.clamp(1, 1 << 30) as u32);
-                cells.iter().for_each(|cell| values.append_option(cell.text()));
+                cells.iter().for_each(|cell| match cell {
+                    Cell::Literal(nested) if nested.starts_with(['{', '[']) => {
+                        values.append_value(json::compact(nested))
+                    }
+                    cell => values.append_option(cell.text()),
+                });
                 Converted { values: Arc::new(values.finish()), faults: Vec::new() }
             }
         })
@@ -233,7 +239,7 @@ impl Converter<'_> {
                     .collect();
                 let mut converted = self.cells(&cells, kind)?;
                 unreadable.extend((0..array.len()).filter(|&row| text.is_null(row) && array.is_valid(row)));
-                converted.faults.extend(unreadable.into_iter().map(|row| (row, "the bytes are not UTF-8 text".into())));
+                converted.faults.extend(unreadable.into_iter().map(|row| (row, NOT_TEXT.into())));
                 converted.faults.sort();
                 return Ok(converted);
             }
@@ -242,7 +248,7 @@ impl Converter<'_> {
                 .iter()
                 .map(|bytes| Some(uuid::Uuid::from_slice(bytes?).ok()?.to_string()))
                 .collect(),
-            nested if nested.is_nested() => as_json(array)?,
+            nested if nested.is_nested() => crate::json::values(array)?,
             _ => (0..array.len()).map(|row| display(array, row)).collect(),
         };
         self.cells(
@@ -290,18 +296,4 @@ fn is_text(kind: &DataType) -> bool {
         kind,
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Binary | DataType::LargeBinary | DataType::BinaryView
     )
-}
-
-/// Each value as JSON.
-pub fn as_json(array: &ArrayRef) -> Result<Vec<Option<String>>> {
-    let (field, options) = (
-        Arc::new(Field::new("", array.data_type().clone(), true)),
-        EncoderOptions::default().with_explicit_nulls(true),
-    );
-    let mut encoder = make_encoder(&field, array, &options)?;
-    let encoded = (0..array.len()).map(|row| {
-        let mut json = Vec::new();
-        (!encoder.is_null(row)).then(|| encoder.encode(row, &mut json)).and_then(|()| String::from_utf8(json).ok())
-    });
-    Ok(encoded.collect())
 }

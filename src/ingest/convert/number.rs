@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 pub const TOO_LARGE: &str = "is too large for the column's type";
 const NOT_A_NUMBER: &str = "is not a number";
-const AMBIGUOUS: &str = "could have a decimal or a thousands separator; set decimal_separator to '.' or ','";
+pub const AMBIGUOUS: &str = "could have a decimal or a thousands separator; set decimal_separator to '.' or ','";
 
 /// What is known of a value's decimal separator.
 #[derive(Clone, Copy, PartialEq)]

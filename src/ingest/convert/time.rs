@@ -10,10 +10,8 @@ use crate::pipeline::Spelling;
 
 const NOT_A_TIME: &str = "is not a time; expected ISO 8601 such as 2026-03-01T10:05:00Z, or an epoch number; for another spelling set timestamp_format";
 const NOT_THE_FORMAT: &str = "does not match timestamp_format, and is neither ISO 8601 nor an epoch number";
-const DAY_OR_MONTH: &str =
-    "may put the day or the month first; set timestamp_format, such as '%d/%m/%Y %H:%M:%S' or '%m/%d/%Y %H:%M:%S'";
-const NOT_AN_EPOCH: &str =
-    "is no time in the years 2000 to 2099 as epoch seconds, milliseconds, microseconds or nanoseconds";
+const DAY_OR_MONTH: &str = "may put the day or the month first; set timestamp_format with the file's own separators, such as '%d/%m/%Y %H:%M:%S' or '%m/%d/%Y %H:%M:%S'";
+const NOT_AN_EPOCH: &str = "is no time in the years 2000 to 2099 as epoch seconds, milliseconds, microseconds or nanoseconds; for another spelling set timestamp_format";
 /// 2000-01-01 to 2100-01-01, in microseconds.
 const EPOCH_RANGE: std::ops::Range<i128> = 946_684_800_000_000..4_102_444_800_000_000;
 

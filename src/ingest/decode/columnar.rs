@@ -17,11 +17,13 @@ use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use super::records::convert_inner;
 use super::{Decoded, Next, Sink, Stop, Task, Tasks, converter, locate, unclaimed};
 use crate::columns::{self, CHUNK_ROWS};
-use crate::ingest::convert::{as_json, plain_name};
+use crate::ingest::convert::plain_name;
 use crate::ingest::discover::LandingFile;
 use crate::ingest::ledger::Position;
+use crate::json;
 use crate::pipeline::{Format, Source};
 
 const WHOLE_BYTES: u64 = 32 << 20;
@@ -268,15 +270,25 @@ fn descend(column: &ArrayRef, path: &str) -> Option<ArrayRef> {
 /// `names` are those of all the file's columns, of which `rows` has some.
 fn decode_typed(source: &Source, rows: &RecordBatch, names: &[String], sink: &mut Sink<'_>) -> Result<(), Stop> {
     let converted = source.columns.iter().map(|column| {
-        let found = locate(column, names).and_then(|(at, path)| {
-            let outer = rows.column_by_name(&names[at])?;
-            path.map_or(Some(outer.clone()), |path| descend(outer, path))
-        });
-        found.map(|array| converter(source, column, false).array(&array, &column.kind)).transpose()
+        let Some((outer, path)) =
+            locate(column, names).and_then(|(at, path)| Some((rows.column_by_name(&names[at])?, path)))
+        else {
+            return Ok(None);
+        };
+        let convert = |array: &ArrayRef| converter(source, column, false).array(array, &column.kind);
+        match path {
+            None => convert(outer).map(Some),
+            Some(path) if outer.as_struct_opt().is_some() => descend(outer, path).as_ref().map(convert).transpose(),
+            // A map, or an object that was written as text.
+            Some(path) => {
+                let objects = converter(source, column, false).array(outer, &columns::TEXT)?.values;
+                convert_inner(source, column, objects.as_string_view().iter(), path, false)
+            }
+        }
     });
     let original = |row: usize| {
         let value = |column: &ArrayRef| {
-            as_json(&column.slice(row, 1)).ok().and_then(|mut json| json.pop()?).unwrap_or("null".into())
+            json::values(&column.slice(row, 1)).ok().and_then(|mut json| json.pop()?).unwrap_or("null".into())
         };
         let fields = rows.schema_ref().fields().iter().zip(rows.columns());
         let fields: Vec<_> = fields

@@ -81,6 +81,19 @@ impl Header {
         }
     }
 
+    /// Semicolons between fields, or a comma before some number's cents, are signs that `1.250` may be thousands.
+    fn may_group_with_points(&self, source: &Source, cells: &[Vec<Cell<'_>>]) -> bool {
+        let numbers = source
+            .columns
+            .iter()
+            .filter(|column| column.kind.is_numeric())
+            .filter_map(|column| locate(column, &self.names));
+        let has_cents =
+            |text: &str| matches!(text.as_bytes(), [.., b',', b'0'..=b'9'] | [.., b',', b'0'..=b'9', b'0'..=b'9']);
+        self.delimiter == b';'
+            || self.delimiter != b',' && numbers.flat_map(|(at, _)| &cells[at]).filter_map(Cell::text).any(has_cents)
+    }
+
     pub fn decode(&self, source: &Source, text: &str, faulty: &Faulty<'_>, sink: &mut Sink<'_>) -> Result<(), Stop> {
         let (bytes, width) = (text.as_bytes(), self.names.len());
         let mut wanted = vec![false; width];
@@ -131,7 +144,7 @@ impl Header {
             });
             (raw.to_owned(), Some(serde_json::Value::Object(fields).to_string()))
         };
-        let columns = convert_all(source, &self.names, &cells, self.delimiter == b';')?;
+        let columns = convert_all(source, &self.names, &cells, self.may_group_with_points(source, &cells))?;
         sink(Decoded {
             rows: extents.len(),
             columns,

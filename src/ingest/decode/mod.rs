@@ -46,7 +46,7 @@ pub struct Task {
 
 pub enum Next {
     Task(Task),
-    /// A line that was taken without its line end has grown. The task quarantines the whole of it.
+    /// A line that was taken without its line end has grown. It is quarantined if its first form was counted.
     GrownLine(Task),
     /// What remains is a last line that may still be being written.
     Wait,

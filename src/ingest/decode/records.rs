@@ -10,6 +10,7 @@ use super::{Decoded, Sink, Stop, converter, locate};
 use crate::error::Result;
 use crate::ingest::convert::{Converted, plain_name};
 use crate::ingest::scan::{Cell, json};
+use crate::pipeline::Column;
 use crate::pipeline::Source;
 
 /// Says what is wrong with a record's text, whatever its syntax.
@@ -159,13 +160,27 @@ pub fn convert_all(
 ) -> Result<Vec<Option<Converted>>> {
     let converted = source.columns.iter().map(|column| {
         let Some((at, path)) = locate(column, names) else { return Ok(None) };
-        let convert = |cells: &[Cell<'_>]| converter(source, column, semicolons).cells(cells, &column.kind);
-        let Some(path) = path.map(|path| path.split('.').map(plain_name).collect::<Vec<_>>()) else {
-            return convert(&cells[at]).map(Some);
-        };
-        let inner: Vec<_> = cells[at].iter().map(|cell| descend(cell.text()?, &path)).collect();
-        let is_present = inner.iter().any(Option::is_some);
-        is_present.then(|| convert(&inner.into_iter().map(Option::unwrap_or_default).collect::<Vec<_>>())).transpose()
+        match path {
+            None => converter(source, column, semicolons).cells(&cells[at], &column.kind).map(Some),
+            Some(path) => convert_inner(source, column, cells[at].iter().map(Cell::text), path, semicolons),
+        }
     });
     converted.collect()
+}
+
+/// A column that lies at a dotted `path` inside JSON `objects`; `None` if none of them has it.
+pub fn convert_inner<'a>(
+    source: &Source,
+    column: &Column,
+    objects: impl Iterator<Item = Option<&'a str>>,
+    path: &str,
+    semicolons: bool,
+) -> Result<Option<Converted>> {
+    let path: Vec<_> = path.split('.').map(plain_name).collect();
+    let inner: Vec<_> = objects.map(|object| descend(object?, &path)).collect();
+    if inner.iter().all(Option::is_none) {
+        return Ok(None);
+    }
+    let cells: Vec<_> = inner.into_iter().map(Option::unwrap_or_default).collect();
+    converter(source, column, semicolons).cells(&cells, &column.kind).map(Some)
 }

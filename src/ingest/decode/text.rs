@@ -23,7 +23,7 @@ const TOO_LONG: &str = "the record is longer than the limit of 16 MiB; only its 
 const GREW: &str =
     "this line was taken before it had a line end, and has grown since; only its earlier form was counted";
 const NOT_UTF8: &str =
-    "the row is not UTF-8 text; set encoding, such as 'windows-1252', and write the file again to have it read anew";
+    "the row is not UTF-8 text; set encoding, such as 'windows-1252', and land these rows again in a new file";
 
 #[derive(Clone)]
 enum Syntax {
@@ -119,6 +119,8 @@ struct TextTasks {
     is_complete: bool,
     /// The start of the last line, as an earlier run took it, if that line has grown since.
     grown: Option<Vec<u8>>,
+    /// Whether the next task starts with a record whose first part an earlier run quarantined.
+    is_completing: bool,
 }
 
 struct Nothing(Option<Next>);
@@ -164,27 +166,49 @@ pub fn open(source: &Arc<Source>, file: &LandingFile, format: Format, from: Posi
         .map(|header| Syntax::Delimited(Arc::new(header))),
     };
 
-    let mut grown = None;
+    let (mut grown, mut is_completing) = (None, false);
     if from.offset > 0 {
         let open_line = from.open_line as usize;
         let reached = buffer.skip_to(from.offset - from.open_line)?;
         buffer.fill(open_line + BLOCK_BYTES)?;
-        let line = buffer.take(open_line.min(buffer.bytes.len()));
-        if !reached || buffer.offset != from.offset || buffer.hasher.digest() != from.checksum {
+        let (line, mut hasher) =
+            (buffer.bytes.get(..open_line).ok_or(Stop::Rewritten)?.to_vec(), buffer.hasher.clone());
+        hasher.update(&line);
+        if !reached || hasher.digest() != from.checksum {
             return Err(Stop::Rewritten);
+        } else if open_line > 0 {
+            let Some(next) = buffer.bytes.get(open_line) else { return Ok(Box::new(Nothing(None))) };
+            let has_grown = !b"\r\n".contains(next);
+            let counted = match &syntax {
+                Ok(Syntax::Delimited(header)) if has_grown && is_refused(source, header, &line)? => 0,
+                Ok(Syntax::Delimited(_)) => open_line,
+                Ok(Syntax::JsonLines) if !has_grown => open_line,
+                _ => json::whole_records(&line),
+            };
+            buffer.take(counted);
+            is_completing = counted < open_line;
+            grown = (has_grown && !is_json && !is_completing).then_some(line);
         }
-        let is_next_record =
-            |next: &u8| b"\r\n".contains(next) || is_json && line.ends_with(b"}") && b"{ ,]".contains(next);
-        if open_line > 0 && buffer.bytes.is_empty() {
-            return Ok(Box::new(Nothing(None)));
-        }
-        grown = (open_line > 0 && !is_next_record(&buffer.bytes[0])).then_some(line);
     } else if let Ok(Syntax::Delimited(header)) = &syntax {
         for _ in 0..header.line_ends {
             buffer.take(csv::next_record(&buffer.bytes, csv::line_end(&buffer.bytes, 0)));
         }
     }
-    Ok(Box::new(TextTasks { source: source.clone(), buffer, syntax: syntax?, is_complete, grown }))
+    Ok(Box::new(TextTasks { source: source.clone(), buffer, syntax: syntax?, is_complete, grown, is_completing }))
+}
+
+/// Whether a line went to the quarantine, so that its longer form can be taken without counting it twice.
+fn is_refused(source: &Source, header: &Header, line: &[u8]) -> Result<bool, Stop> {
+    let mut refused = false;
+    header.decode(source, &String::from_utf8_lossy(line), &|_| None, &mut |decoded| {
+        let mut columns =
+            source.columns.iter().zip(&decoded.columns).filter_map(|(column, got)| Some((column, got.as_ref()?)));
+        refused = decoded.rows == 0
+            || !decoded.malformed.is_empty()
+            || columns.any(|(column, got)| !got.faults.is_empty() || column.required && got.values.null_count() > 0);
+        Ok(())
+    })?;
+    Ok(refused)
 }
 
 impl TextTasks {
@@ -217,7 +241,8 @@ impl TextTasks {
 
     fn block(&mut self, length: usize, open_line: usize) -> Next {
         let (bytes, source, syntax) = (self.buffer.take(length), self.source.clone(), self.syntax.clone());
-        Next::Task(self.task(open_line, move |sink| {
+        let next = if std::mem::take(&mut self.is_completing) { Next::GrownLine } else { Next::Task };
+        next(self.task(open_line, move |sink| {
             let text = simdutf8::basic::from_utf8(&bytes).map_or_else(|_| Cow::Owned(marked(&bytes)), Cow::Borrowed);
             let fault = |record: &str| (matches!(text, Cow::Owned(_)) && record.contains(INVALID)).then_some(NOT_UTF8);
             match syntax {
@@ -258,7 +283,9 @@ impl Tasks for TextTasks {
             match whole {
                 1.. => return Ok(self.block(whole, 0)),
                 _ if ended && self.is_complete => {
-                    let open_line = bytes.iter().rev().take_while(|byte| !b"\r\n".contains(byte)).count();
+                    let spans_lines = matches!(self.syntax, Syntax::Json);
+                    let open_line =
+                        bytes.iter().rev().take_while(|byte| spans_lines || !b"\r\n".contains(byte)).count();
                     return Ok(self.block(bytes.len(), open_line));
                 }
                 // A quote that never closes holds up only the lines after it, and only until the file is still.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
+use serde::de::{Deserializer, Visitor};
 
 use super::{Cell, find};
 
@@ -48,7 +49,38 @@ fn string(text: &str, open: usize) -> Result<(Cow<'_, str>, usize), Fault> {
         return Ok((text[open + 1..stop].into(), stop + 1));
     }
     let end = string_end(bytes, open).ok_or(NOT_JSON)?;
-    Ok((serde_json::from_str::<String>(&text[open..end]).map_err(|_| "a string has a bad escape")?.into(), end))
+    let unescaped = serde_json::Deserializer::from_str(&text[open..end]).deserialize_bytes(Unescaped);
+    Ok((unescaped.map_err(|_| "a string has a bad escape")?.into(), end))
+}
+
+/// Half of a surrogate pair, as JavaScript leaves when it cuts an emoji, becomes U+FFFD.
+struct Unescaped;
+
+impl Visitor<'_> for Unescaped {
+    type Value = String;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("a string")
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
+        Ok(String::from_utf8_lossy(bytes).into_owned())
+    }
+}
+
+/// Valid JSON without the space between its parts, so that two layouts of one value are one text.
+pub fn compact(text: &str) -> String {
+    let (bytes, mut compact, mut at) = (text.as_bytes(), String::with_capacity(text.len()), 0);
+    while at < bytes.len() {
+        let end = if bytes[at] == b'"' {
+            string_end(bytes, at).unwrap_or(bytes.len())
+        } else {
+            find(bytes, at, *b"\" \n\r\t")
+        };
+        compact += &text[at..end];
+        at = skip_space(bytes, end);
+    }
+    compact
 }
 
 #[inline]
@@ -141,7 +173,7 @@ pub fn array<'a>(text: &'a str, from: usize, mut item: impl FnMut(Cell<'a>)) -> 
 }
 
 /// Where the record at `from` ends, by its brackets alone; `None` if it goes on past `bytes`. A
-/// damaged one ends where another plainly starts: at `}{`, or at a `{` indented as its own is.
+/// damaged one ends where another plainly starts, since its quotes and brackets no longer pair up.
 pub fn record_end(bytes: &[u8], from: usize) -> Option<usize> {
     let indent = |at: usize| {
         let spaces = bytes[..at].iter().rev().take_while(|byte| b" \t".contains(byte)).count();
@@ -151,20 +183,47 @@ pub fn record_end(bytes: &[u8], from: usize) -> Option<usize> {
         return Some(find(bytes, from, [b'{', b'\n'])).filter(|end| *end < bytes.len());
     }
     let (own_indent, mut at, mut depth) = (indent(from), from + 1, 1usize);
+    let mut is_valid = None;
+    let mut is_damaged = || is_valid.get_or_insert_with(|| is_whole(&bytes[from..])).map(|whole| !whole);
     loop {
-        at = find(bytes, at, [b'"', b'{', b'}']);
-        match bytes.get(at)? {
-            b'"' => at = string_end(bytes, at)?,
-            b'}' if depth == 1 => return Some(at + 1),
-            b'}' => (at, depth) = (at + 1, depth - 1),
-            _ if bytes[at - 1] == b'}'
-                || own_indent.is_some() && indent(at) == own_indent && !is_whole(&bytes[from..])? =>
-            {
-                return Some(at);
+        let part = find(bytes, at, [b'"', b'{', b'}']);
+        let is_suspect = match bytes.get(part)? {
+            b'"' => {
+                at = string_end(bytes, part)?;
+                !b":,}]".contains(bytes.get(skip_space(bytes, at))?)
             }
-            _ => (at, depth) = (at + 1, depth + 1),
+            b'}' if depth == 1 => return Some(part + 1),
+            b'}' => {
+                (at, depth) = (part + 1, depth - 1);
+                false
+            }
+            _ if bytes[part - 1] == b'}' || own_indent.is_some() && indent(part) == own_indent && is_damaged()? => {
+                return Some(part);
+            }
+            _ => {
+                (at, depth) = (part + 1, depth + 1);
+                last_before(bytes, part) == Some(b',')
+            }
+        };
+        if is_suspect && is_damaged()? {
+            let starts = memchr::memchr_iter(b'{', &bytes[part..]).map(|found| part + found);
+            return starts
+                .into_iter()
+                .find(|&next| own_indent.is_some() && indent(next) == own_indent || starts_record(bytes, from, next));
         }
     }
+}
+
+fn last_before(bytes: &[u8], at: usize) -> Option<u8> {
+    bytes[..at].trim_ascii_end().last().copied()
+}
+
+/// Whether the `{` at `next` starts a record, and not an object inside the damaged one at `from`.
+fn starts_record(bytes: &[u8], from: usize, next: usize) -> bool {
+    let opening = || &bytes[from..find(bytes, from, [b':']).min(next)];
+    matches!(last_before(bytes, next), Some(b',' | b'}'))
+        && bytes.get(skip_space(bytes, next + 1)) == Some(&b'"')
+        && (!bytes[from..next].contains(&b'[') || bytes[next..].starts_with(opening()))
 }
 
 /// Whether `bytes` start with valid JSON; `None` if they end too soon to tell.

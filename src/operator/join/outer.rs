@@ -8,10 +8,11 @@ use hashbrown::HashSet;
 use super::Paired;
 use super::pairs::Flags;
 use super::side::{Delta, Keyed, Layout};
+use crate::columns::keys;
 use crate::columns::{self, keep, micros};
 use crate::error::Result;
 use crate::operator::Feeder;
-use crate::operator::changes::{Changes, Kind, keys, state, state_at, state_column, states};
+use crate::operator::changes::{Changes, Kind, state, state_at, state_column, states};
 use crate::state::{Marks, Timeline};
 use crate::time::Period;
 

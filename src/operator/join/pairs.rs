@@ -97,7 +97,9 @@ impl Pairing<'_> {
 
         let mut failures = Vec::new();
         let passing = self.join.condition.test(&pairs, left.0.len() + right.0.len() - 4, &mut failures)?;
-        self.feeder.report(None, matches!(self.output, Some((_, Kind::Added))), failures);
+        if let Some((_, kind)) = self.output {
+            self.feeder.report(None, kind, failures);
+        }
         for ((_, flags), rows) in sides.iter().zip(&candidates) {
             passing.values().set_indices().for_each(|pair| flags.0[rows.value(pair) as usize].store(true, Relaxed));
         }

@@ -9,11 +9,13 @@ use arrow::compute::take;
 use arrow::datatypes::{DataType, SchemaRef};
 use hashbrown::HashSet;
 
+use crate::columns::keys;
 use crate::columns::{self, hashes, integer_column, integers, keep, micros, positional_schema, time_column};
 use crate::error::Result;
+use crate::hash::row_ids;
 use crate::hash::{Hashes, Sorted, seek};
 use crate::operator::Feeder;
-use crate::operator::changes::{Changes, Kind, key_columns, keys, row_ids, state, state_column};
+use crate::operator::changes::{Changes, Kind, key_columns, state, state_column};
 use crate::pipeline::{Join, Offsets, View};
 use crate::state::schemas::row_metadata;
 use crate::state::{Index, Probe, STATE, Shape, TimelineShape, folder};
@@ -139,6 +141,7 @@ impl Layout {
                 time: width + 2,
                 key: width,
                 merged_bytes: 32 << 20,
+                small_rows: 16_384,
             },
             keys: join.keys[side].clone(),
             time: input.time,

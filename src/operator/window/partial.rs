@@ -57,6 +57,9 @@ fn aggregate(
     groups: usize,
     kind: &DataType,
 ) -> Result<ArrayRef> {
+    if groups == 0 {
+        return Ok(new_null_array(kind, 0));
+    }
     let mut accumulator = accumulator(function, values.data_type())?;
     accumulator.update_batch(std::slice::from_ref(values), ids, None, groups)?;
     cast_exactly(&accumulator.evaluate(EmitTo::All)?, kind)

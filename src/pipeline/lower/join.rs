@@ -153,7 +153,15 @@ impl Lowering<'_> {
         let is_time = |column: usize| {
             all_times[column].0.is_some() && (is_utc(all_times[column].1) || *all_times[column].1 == DataType::Date32)
         };
-        let found: Vec<_> = tests.iter().map(|(test, _)| Bound::of(test, is_time, widths[0])).collect();
+        let mut found: Vec<_> = tests.iter().map(|(test, _)| Bound::of(test, is_time, widths[0])).collect();
+        // A bound on window_end is one on window_start too.
+        let first = found.iter().flatten().map(|bound| bound.times).next().unwrap_or_default();
+        for bound in found.iter_mut().flatten() {
+            let after = |column: usize, other: usize| all_times[column].0.as_ref()?.after(all_times[other].0.as_ref()?);
+            if let Some((left, right)) = after(bound.times.0, first.0).zip(after(bound.times.1, first.1)) {
+                (bound.times, bound.limit) = (first, bound.limit + left - right);
+            }
+        }
         let near = if matches!(join.join_type, JoinType::LeftSemi | JoinType::LeftAnti) { "exists" } else { "join" };
         let Some((times, (bounds, matching))) =
             found.iter().flatten().find_map(|bound| Some((bound.times, interval(&found, bound.times)?)))
@@ -165,7 +173,9 @@ impl Lowering<'_> {
             };
             return Err(Refusal::new(
                 near,
-                format!("this join has {lack}, so its state would never end; bound it both ways, as in {EXAMPLE}"),
+                format!(
+                    "this join has {lack}, so its state would never end; bound it both ways, in days or shorter units, as in {EXAMPLE}"
+                ),
             ));
         };
         if join.on.is_empty() {

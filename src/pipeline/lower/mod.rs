@@ -97,7 +97,7 @@ fn storable(kind: &DataType, name: &str) -> Lowered<DataType> {
         }
         DataType::Decimal256(_, scale) => DataType::Decimal128(38, (*scale).clamp(0, 38)),
         DataType::Dictionary(_, values) => storable(values, name)?,
-        DataType::Interval(_) | DataType::Union(..) => {
+        kind if is_unstorable(kind) => {
             return Err(Refusal::new(
                 name,
                 format!(
@@ -107,6 +107,17 @@ fn storable(kind: &DataType, name: &str) -> Lowered<DataType> {
         }
         other => other.clone(),
     })
+}
+
+fn is_unstorable(kind: &DataType) -> bool {
+    match kind {
+        DataType::List(item)
+        | DataType::LargeList(item)
+        | DataType::FixedSizeList(item, _)
+        | DataType::Map(item, _) => is_unstorable(item.data_type()),
+        DataType::Struct(fields) => fields.iter().any(|field| is_unstorable(field.data_type())),
+        other => matches!(other, DataType::Interval(_) | DataType::Union(..)),
+    }
 }
 
 /// The column at `position`, of type `from`, as type `to`.
@@ -128,6 +139,11 @@ fn positional(expr: &Expr, schema: &DFSchema) -> Lowered<Labelled> {
 
 impl Lowering<'_> {
     fn relation(&mut self, plan: &LogicalPlan) -> Lowered<Relation> {
+        let names = plan.schema().fields().iter().map(|field| field.name().clone()).collect();
+        Ok(Relation { names, ..self.node(plan)? })
+    }
+
+    fn node(&mut self, plan: &LogicalPlan) -> Lowered<Relation> {
         match plan {
             LogicalPlan::TableScan(scan) => self.scan(scan),
             LogicalPlan::SubqueryAlias(alias) => self.relation(&alias.input),
@@ -209,7 +225,7 @@ impl Lowering<'_> {
         }
         let times =
             times.into_iter().map(|all| TimeColumn::either(&all.into_iter().collect::<Option<Vec<_>>>()?)).collect();
-        Ok(Relation { body: Body::Scan(branches), types, times, hop: None })
+        Ok(Relation { body: Body::Scan(branches), types, times, hop: None, names: Vec::new() })
     }
 }
 

@@ -7,7 +7,10 @@ use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Volatility};
 use super::Lowered;
 use crate::pipeline::Refusal;
 
-const ORDER_DEPENDENT: [&str; 6] = ["array_agg", "string_agg", "first_value", "last_value", "nth_value", "any_value"];
+const UNITS: [&str; 10] =
+    ["year", "quarter", "month", "week", "day", "hour", "minute", "second", "millisecond", "microsecond"];
+pub const ORDER_DEPENDENT: [&str; 6] =
+    ["array_agg", "string_agg", "first_value", "last_value", "nth_value", "any_value"];
 
 pub fn check(plan: &LogicalPlan) -> Lowered<()> {
     let mut found = None;
@@ -63,6 +66,13 @@ fn of_expression(expr: &Expr) -> Option<Refusal> {
                     call.func.name()
                 ),
             ))
+        }
+        Expr::ScalarFunction(call) if call.name() == "date_trunc" => {
+            let unit = call.args.first()?.as_literal()?.try_as_str()??.to_lowercase();
+            let refusal = || {
+                Refusal::new(call.name(), format!("date_trunc has no unit '{unit}'; use one of: {}", UNITS.join(", ")))
+            };
+            (!UNITS.contains(&unit.as_str())).then(refusal)
         }
         Expr::GroupingSet(_) => Some(Refusal::new(
             "group",

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::FieldRef;
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::logical_expr::Expr;
 
@@ -26,6 +27,8 @@ pub struct Relation {
     pub body: Body,
     pub types: Vec<DataType>,
     pub times: Vec<Option<TimeColumn>>,
+    /// As the user's SQL has them, as far as it does.
+    pub names: Vec<String>,
     /// The windows of a HOP whose step is still to come.
     pub hop: Option<Windows>,
 }
@@ -35,7 +38,13 @@ impl Relation {
         let columns = columns.unwrap_or_else(|| (0..schema.fields().len()).collect());
         let types = columns.iter().map(|&column| schema.field(column).data_type().clone()).collect();
         let times = columns.iter().map(|&column| times[column].clone()).collect();
-        Self { body: Body::Scan(vec![Branch { from, columns, steps: Steps::default() }]), types, times, hop: None }
+        Self {
+            body: Body::Scan(vec![Branch { from, columns, steps: Steps::default() }]),
+            types,
+            times,
+            hop: None,
+            names: Vec::new(),
+        }
     }
 
     pub fn of_operator(
@@ -50,6 +59,7 @@ impl Relation {
             types,
             times,
             hop: None,
+            names: Vec::new(),
         }
     }
 
@@ -111,7 +121,7 @@ impl Lowering<'_> {
             .into_iter()
             .map(|(value, label)| scope.compile(session, value, label))
             .collect::<Result<Vec<_>, _>>()?;
-        let types = values.iter().map(|value| value.kind.clone()).collect();
+        let types = values.iter().map(|value| value.expression.kind.clone()).collect();
         relation.push(Step::Project(values));
         (relation.types, relation.times) = (types, times);
         Ok(())
@@ -130,7 +140,7 @@ impl Lowering<'_> {
     /// Makes a view of `relation`: the user's own if it has a `schema`, else a hidden one.
     pub(super) fn seal(&mut self, relation: Relation, schema: Option<SchemaRef>) -> usize {
         let (views, definition) = (&mut self.pipeline.views, &self.definition);
-        let Relation { body, types, times, .. } = relation;
+        let Relation { body, types, times, names, .. } = relation;
         let (inputs, operator, frontier, finish) = match body {
             Body::Operator { inputs, operator, frontier, finish } => (inputs, *operator, frontier, finish),
             Body::Scan(branches) => {
@@ -159,7 +169,12 @@ impl Lowering<'_> {
             owner.clone()
         };
         let schema = schema.unwrap_or_else(|| positional_schema(types));
+        let label = |(column, field): (usize, &FieldRef)| match names.get(column).filter(|_| hidden) {
+            Some(name) if names[..column].contains(name) => format!("{name}_{column}"),
+            name => name.unwrap_or(field.name()).clone(),
+        };
         views.push(View {
+            labels: schema.fields().iter().enumerate().map(label).collect(),
             name,
             owner,
             hidden,

@@ -2,14 +2,19 @@
 //! arguments are computed before the operator, where a row that fails is set aside alone.
 
 use arrow::datatypes::DataType;
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::functions_aggregate::expr_fn::count;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{self as logical, Expr, ExprSchemable, when};
 
+use super::refuse::ORDER_DEPENDENT;
 use super::relation::{Labelled, Relation};
 use super::{Lowered, Lowering, converted, positional};
+use crate::columns::positional_schema;
 use crate::columns::time_type;
 use crate::pipeline::frontier::{Frontier, Lineage, Offsets, TimeColumn};
 use crate::pipeline::{Aggregate, Branch, Fold, Operator, Refusal, Window};
+use crate::sql;
 use crate::sql::at;
 use crate::time::Span;
 
@@ -34,6 +39,9 @@ impl Lowering<'_> {
     ) -> Lowered<Relation> {
         let mut input = self.scanned(input);
         let scope = input.scope()?;
+        for (key, _) in &mut values {
+            *key = with_one_zero(key.clone(), &scope.schema)?;
+        }
         let mut lineage = Lineage::new(&self.pipeline.session, &scope, &input.times);
         let timed = values.iter().enumerate().filter_map(|(position, (key, _))| Some((position, lineage.of(key)?)));
         // Any would do; the narrowest closes its groups soonest.
@@ -50,9 +58,14 @@ impl Lowering<'_> {
         let mut aggregates = Vec::new();
         for (call, label) in calls {
             let kind = call.get_type(&scope.schema)?;
-            let Expr::AggregateFunction(call) = call else {
+            let Expr::AggregateFunction(mut call) = call else {
                 return Err(Refusal::new("group", format!("{label} cannot be maintained")));
             };
+            if let (true, [value]) =
+                (call.params.distinct && call.params.order_by.is_empty(), &mut call.params.args[..])
+            {
+                *value = with_one_zero(value.clone(), &scope.schema)?;
+            }
             aggregates.push(plan_aggregate(call, kind, retractable, &mut |value| {
                 let position = values[keys..]
                     .iter()
@@ -63,6 +76,15 @@ impl Lowering<'_> {
             })?);
         }
         self.project(&mut input, values)?;
+        // DataFusion refuses some calls only when it runs them, so they run here on no rows, beside
+        // a count, which keeps it from rewriting a lone DISTINCT.
+        for aggregate in aggregates.iter().filter(|aggregate| aggregate.fold == Fold::Whole) {
+            let nothing = sql::in_memory(positional_schema(input.types.iter().cloned()), Vec::new())?;
+            sql::collect(
+                &self.pipeline.session,
+                nothing.aggregate(Vec::<Expr>::new(), [aggregate.call.clone(), count(logical::lit(1))])?,
+            )?;
+        }
         let input = self.filter(input, vec![(at(time).is_not_null(), String::new())])?;
 
         let held = input.times[time].clone().ok_or_else(|| Refusal::new("group", NO_WINDOW))?;
@@ -79,6 +101,12 @@ impl Lowering<'_> {
         self.project(&mut relation, shown)?;
         Ok(relation)
     }
+}
+
+/// Adding zero turns -0.0 into 0.0, which DataFusion would otherwise tell apart.
+fn with_one_zero(value: Expr, schema: &DFSchema) -> Lowered<Expr> {
+    let kind = value.get_type(schema)?;
+    Ok(if kind.is_floating() { value + logical::lit(ScalarValue::new_zero(&kind)?) } else { value })
 }
 
 /// `column` gives the position of the input column that holds a value.
@@ -98,6 +126,12 @@ fn plan_aggregate(
         "bit_and" | "bit_or" if !retractable => Fold::Extreme,
         _ => Fold::Whole,
     };
+    // Rows that tie are ordered by the value itself, so the order of arrival never shows.
+    if let Some(value) = params.args.first().filter(|value| params.order_by.iter().all(|sort| sort.expr != **value))
+        && ORDER_DEPENDENT.contains(&call.func.name())
+    {
+        params.order_by.push(value.clone().sort(true, false));
+    }
     // An argument is not computed for a row that FILTER rejects, so it cannot fail there.
     let filter = params.filter.take();
     let filtered = |value: Expr| filter.as_ref().map_or(Ok(value.clone()), |filter| when(*filter.clone(), value).end());
