@@ -220,7 +220,8 @@ impl Feed {
                 .problems
                 .push(format!("{path}: all {} new rows were quarantined; see {}_quarantine", self.read, source.name));
         }
-        for (name, _) in expected_names(source).zip(&self.seen).filter(|(_, seen)| !**seen && self.read > 0) {
+        let had_names = self.seen.contains(&true) || !self.unclaimed.is_empty() || self.valid > 0;
+        for (name, _) in expected_names(source).zip(&self.seen).filter(|(_, seen)| !**seen && self.read > 0 && had_names) {
             findings.lack(&name, path, &self.unclaimed);
         }
         (status, problem)

@@ -75,6 +75,9 @@ impl Server {
                 Some((name, value)) if name == "sslrootcert" => {
                     (server.authorities, server.trust) = (Some(folder.join(&*value)), Trust::Issuer);
                 }
+                Some((name, _)) if name == "sslcert" || name == "sslkey" => {
+                    return Err("client certificates (sslcert, sslkey) are not supported; use a password".into());
+                }
                 _ => passed.push(pair),
             }
         }
@@ -119,8 +122,8 @@ impl Sink {
         let mode = options.parsed("mode")?.unwrap_or(Mode::Upsert);
         options.finish()?;
         let (schema, table) = table.split_once('.').map_or((None, &*table), |(schema, table)| (Some(schema), table));
-        let current = format!("{table}_current");
-        let mut names = columns.fields().iter().map(|field| field.name().as_str()).chain(schema).chain([&*current]);
+        let longest = if mode == Mode::Append { format!("{table}_current") } else { table.to_owned() };
+        let mut names = columns.fields().iter().map(|field| field.name().as_str()).chain(schema).chain([&*longest]);
         if let Some(long) = names.find(|name| name.len() > NAME_BYTES) {
             return Err(refuse(
                 "",

@@ -13,7 +13,6 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Column, DFSchema, UnnestOptions};
 use datafusion::execution::context::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, lit};
-use datafusion::physical_expr::PhysicalExpr;
 
 use crate::columns::{self, CHUNK_ROWS, integer_column, micros, positional, positional_schema, time_column, unnamed};
 use crate::error::Result;

@@ -163,7 +163,7 @@ impl<'a> Run<'a> {
             let tables =
                 Tables::new(&self.head.objects, self.head.snapshot.clone(), &self.resources.local(), Arc::default())?;
             for sink in &self.pipeline.sinks {
-                self.summary.problems.extend(sink::deliver(&tables, sink)?);
+                self.summary.add_delivery(&sink.name, sink::deliver(&tables, sink)?, tables.snapshot.revision);
             }
         }
         self.summary.finish(self.pipeline, &self.head.snapshot, self.clock);

@@ -1,5 +1,6 @@
 //! What a run did, with the fate of every row that it read.
 
+use crate::sink::Outcome;
 use std::fmt;
 
 use crate::ingest::Findings;
@@ -21,6 +22,8 @@ pub struct Summary {
     pub sources: Vec<SourceSummary>,
     /// Each view, with how many versions it emitted.
     pub views: Vec<(String, usize)>,
+    /// Each sink that it brought up to date, with the revision that the sink now has.
+    pub deliveries: Vec<(String, Revision)>,
     /// What an operator should look at. With any, the command's exit status is 3.
     pub problems: Vec<String>,
     /// What an operator may want to know.
@@ -62,6 +65,17 @@ impl Summary {
         }
     }
 
+    pub(super) fn add_delivery(&mut self, sink: &str, outcome: Outcome, revision: Revision) {
+        match outcome {
+            Outcome::UpToDate => {}
+            Outcome::Delivered => self.deliveries.push((sink.to_owned(), revision)),
+            Outcome::Failed(cause) => self.problems.push(format!(
+                "sink {sink}: {}. Nothing is lost: once that is put right, a run catches up",
+                cause.trim_end_matches('.')
+            )),
+        }
+    }
+
     pub(super) fn finish(&mut self, pipeline: &Pipeline, snapshot: &Snapshot, clock: Time) {
         for (source, summary) in pipeline.sources.iter().zip(&mut self.sources) {
             let Some(state) = snapshot.sources.get(&source.name) else { continue };
@@ -93,6 +107,7 @@ impl fmt::Display for Summary {
             .iter()
             .filter(|(_, versions)| *versions > 0)
             .try_for_each(|(name, versions)| writeln!(out, "{name}: {versions} new row versions"))?;
+        self.deliveries.iter().try_for_each(|(sink, revision)| writeln!(out, "sink {sink}: at revision {revision}"))?;
         for (label, lines) in [("note", &self.notices), ("look", &self.problems)] {
             lines.iter().take(MOST_LINES).try_for_each(|line| writeln!(out, "{label}: {line}"))?;
             if lines.len() > MOST_LINES {

@@ -13,15 +13,23 @@ use crate::error::Result;
 use crate::pipeline::Sink;
 use crate::query::Tables;
 
-/// Brings `sink` up to the revision of `tables`, and gives what went wrong with it, if anything.
-pub fn deliver(tables: &Tables, sink: &Sink) -> Result<Option<String>> {
-    let (objects, snapshot, config) = (&tables.objects, &tables.snapshot, &sink.server.config);
+/// How a delivery ended.
+pub enum Outcome {
+    UpToDate,
+    Delivered,
+    /// With what went wrong.
+    Failed(String),
+}
+
+/// Brings `sink` up to the revision of `tables`.
+pub fn deliver(tables: &Tables, sink: &Sink) -> Result<Outcome> {
+let (objects, snapshot, config) = (&tables.objects, &tables.snapshot, &sink.server.config);
     let place = (config.get_hosts(), config.get_ports(), config.get_dbname(), &sink.schema, &sink.table);
     let target = xxh3_64(format!("{:?}", (place, &sink.view, sink.mode)).as_bytes());
     let earlier = Receipt::read(objects, &sink.name)?.filter(|receipt| receipt.target == target);
     let mut receipt = earlier.unwrap_or(Receipt { target, ..Receipt::default() });
     if receipt.revision >= snapshot.revision && receipt.error.is_none() {
-        return Ok(None);
+        return Ok(Outcome::UpToDate);
     }
     match postgres::deliver(tables, sink) {
         Ok(had) => {
@@ -31,5 +39,5 @@ pub fn deliver(tables: &Tables, sink: &Sink) -> Result<Option<String>> {
         Err(error) => receipt.error = Some(error.to_string()),
     }
     receipt.write(objects, &sink.name)?;
-    Ok(receipt.error.map(|error| format!("sink {}: {error}. Nothing is lost; a later run catches up", sink.name)))
+    Ok(receipt.error.map_or(Outcome::Delivered, Outcome::Failed))
 }

@@ -40,7 +40,7 @@ struct Delivery<'a> {
 
 /// Gives the revision that the table had before.
 pub fn deliver(tables: &Tables, sink: &Sink) -> Result<Revision> {
-    let (mut client, action) = (connect(&sink.server)?, format!("write to the table {}", sink.table));
+    let (mut client, action) = (connect(&sink.server)?, format!("write to the table {}", qualified(sink, &sink.table)));
     let begin = client.build_transaction().isolation_level(IsolationLevel::ReadCommitted).start();
     let delivery = Delivery {
         tx: block_on(begin).map_err(failed_to(&action))?,
@@ -129,7 +129,7 @@ impl Delivery<'_> {
         } else if let Some(unknown) = present.iter().find(|name| schema.index_of(name).is_err()) {
             // A renamed column gets no new versions, so a column added for it would stay empty.
             return Err(Error::Usage(format!(
-                "the table {} lacks ({}) and has {unknown}, which the view does not; rename or add the column there",
+                "the table {} lacks ({}) and has {unknown}, which the view does not; rename or add the column there, and in any view over it",
                 self.sink.table,
                 missing.join(", ")
             )));

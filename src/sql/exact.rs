@@ -68,6 +68,7 @@ fn check_overflow(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
 fn widened(value: &Expr, schema: &DFSchema) -> Result<Option<Expr>> {
     Ok(match value.get_type(schema)? {
         kind if kind.is_integer() => Some(cast(value.clone(), DataType::Decimal128(20, 0))),
+        DataType::Duration(_) => Some(cast(cast(value.clone(), DataType::Int64), DataType::Decimal128(20, 0))),
         DataType::Decimal128(precision @ 29.., scale) => {
             Some(cast(value.clone(), DataType::Decimal256(precision, scale)))
         }
@@ -80,6 +81,10 @@ fn restore(plan: LogicalPlan, schema: &DFSchema, finished: Vec<Expr>) -> Result<
     let passed = schema.fields().len() - finished.len();
     let mut columns: Vec<_> = schema.iter().take(passed).map(|column| Expr::Column(Column::from(column))).collect();
     for (expr, (relation, field)) in finished.into_iter().zip(schema.iter().skip(passed)) {
+        let expr = match (expr.get_type(plan.schema())?, field.data_type()) {
+            (DataType::Decimal128(..), DataType::Duration(_)) => cast(expr, DataType::Int64),
+            _ => expr,
+        };
         columns.push(expr.cast_to(field.data_type(), plan.schema())?.alias_qualified(relation.cloned(), field.name()));
     }
     Ok(Transformed::yes(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(plan))?)))
@@ -130,7 +135,7 @@ fn exact_aggregate(
     let value = &call.params.args[0];
     Ok(match (call.func.name(), value.get_type(input)?) {
         ("sum", _) => widened(value, input)?.map(|value| compute(over(sum_udaf(), value))),
-        ("avg", kind @ (DataType::Float64 | DataType::Decimal128(..))) => {
+        ("avg", kind @ (DataType::Float64 | DataType::Decimal128(..) | DataType::Duration(_))) => {
             // DataFusion averages integers as floats, whose sum is not exact.
             let value = match value {
                 Expr::Cast(inner) if kind == DataType::Float64 && inner.expr.get_type(input)?.is_integer() => {
@@ -142,7 +147,7 @@ fn exact_aggregate(
             let count = compute(over(count_udaf(), value.clone()));
             Some(match kind {
                 DataType::Decimal128(29.., _) => sum / cast(count, DataType::Decimal256(20, 0)),
-                DataType::Decimal128(..) => sum / cast(count, DataType::Decimal128(20, 0)),
+                DataType::Decimal128(..) | DataType::Duration(_) => sum / cast(count, DataType::Decimal128(20, 0)),
                 _ => cast(sum, DataType::Float64) / cast(count, DataType::Float64),
             })
         }

@@ -86,7 +86,7 @@ impl Head {
             journal.table.tidy(&tx, &table.shape(), None)?;
         }
         if !std::mem::replace(&mut self.server_checked, true) {
-            log::check_conditional_writes(&self.objects, tx.revision)?;
+            log::check_conditional_writes(&self.objects)?;
         }
         self.catch_up()?;
         tx.flush()?;

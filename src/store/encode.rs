@@ -6,9 +6,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema};
 use bytes::Bytes;
-use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::{ArrowWriter, add_encoded_arrow_schema_to_metadata};
 use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::schema::types::ColumnPath;
@@ -90,8 +91,13 @@ pub(super) fn encode(
     let expected = value_bytes(largest) / largest.num_rows().max(1) * rows / if layout.packed { 2 } else { 1 }
         + attachment.len()
         + rows;
-    let mut writer =
-        ArrowWriter::try_new(Vec::with_capacity(expected + BLOCK), schema.clone(), Some(properties.build()))?;
+    let mut properties = properties.build();
+    add_encoded_arrow_schema_to_metadata(
+        &Schema::new(schema.fields().iter().map(as_read).collect::<Fields>()),
+        &mut properties,
+    );
+    let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+    let mut writer = ArrowWriter::try_new_with_options(Vec::with_capacity(expected + BLOCK), schema.clone(), options)?;
     for rows in batches {
         writer.write(&RecordBatch::try_new(schema.clone(), rows.columns().to_vec())?)?;
     }
@@ -121,6 +127,16 @@ pub(super) fn encode(
         times: times.unwrap_or(Period::ALL),
     };
     Ok((file, content.into()))
+}
+
+/// A field as readers are told to take it. Delta has no durations, so those are integers.
+fn as_read(field: &FieldRef) -> FieldRef {
+    Arc::new(field.as_ref().clone().with_data_type(match field.data_type() {
+        DataType::Duration(_) => DataType::Int64,
+        DataType::List(item) => DataType::List(as_read(item)),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(as_read).collect()),
+        other => other.clone(),
+    }))
 }
 
 /// Judges by a sample: a dictionary or a codec on random ids costs much and saves nothing.

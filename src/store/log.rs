@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::time::{Revision, Time};
 
 pub const FOLDER: &str = "_log";
+const PROBE: &str = "_log/probe";
 const FORMAT: u32 = 1;
 const ATTEMPTS: usize = 4;
 
@@ -84,19 +85,13 @@ pub fn append<T: Serialize>(objects: &Objects, revision: Revision, snapshot: &T)
     Ok(())
 }
 
-/// Refuses a server that overwrites when told not to, since two runs could then both commit.
-pub fn check_conditional_writes(objects: &Objects, revision: Revision) -> Result<()> {
-    let probe = format!("{FOLDER}/{revision}-{}.probe", uuid::Uuid::new_v4().simple());
-    let put = |mode| block_on(objects.put(&probe, Bytes::from_static(b"probe").into(), mode));
-    let failed = Error::io(format!("write to {}", objects.url));
-    let second = match put(PutMode::Overwrite) {
-        Ok(()) => put(PutMode::Create),
-        Err(cause) => return Err(failed(cause)),
-    };
-    objects.delete(std::slice::from_ref(&probe))?;
-    match second {
+/// Refuses a server that overwrites when told not to, since two runs could then both commit. The probe
+/// stays in the store, so that after the first time this is one request.
+pub fn check_conditional_writes(objects: &Objects) -> Result<()> {
+    let create = || block_on(objects.put(PROBE, Bytes::from_static(b"probe").into(), PutMode::Create));
+    match create().and_then(|()| create()) {
         Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => Ok(()),
-        Err(cause) => Err(failed(cause)),
+        Err(cause) => Err(Error::io(format!("write to {}", objects.url))(cause)),
         Ok(()) => Err(Error::Unsupported(format!(
             "the server behind {} ignores conditional writes (If-None-Match), so two runs could both commit; upgrade it, or keep the store elsewhere",
             objects.url

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
@@ -128,7 +128,9 @@ impl Objects {
         self.count(paths.len(), 0, 0);
         self.cache.iter().for_each(|cache| paths.iter().for_each(|path| cache.remove(path)));
         let deletions = futures::stream::iter(paths).map(|path| async move {
-            match self.store.delete(&Path::from(path.as_str())).await {
+            // S3 deletes by POST, which the client does not repeat when it meets a connection that the server has closed.
+            let location = Path::from(path.as_str());
+            match self.store.delete(&location).or_else(|_| self.store.delete(&location)).await {
                 Err(object_store::Error::NotFound { .. }) => Ok(()),
                 deleted => deleted.map_err(Error::io(format!("delete {}", self.name(path)))),
             }

@@ -8,7 +8,8 @@ use latecomer::{Error, Range, ReconcileOptions};
 use crate::support::history::{History, paid_and_hourly};
 use crate::support::{Project, at, closing, minute};
 
-const HOURLY: &str = "CREATE TABLE e (id INT PRIMARY KEY, t TIMESTAMP, n INT, WATERMARK FOR t AS t) WITH (location = 'e');
+const HOURLY: &str =
+    "CREATE TABLE e (id INT PRIMARY KEY, t TIMESTAMP, n INT, WATERMARK FOR t AS t) WITH (location = 'e');
     CREATE MATERIALIZED VIEW hourly AS SELECT date_trunc('hour', t) AS hour, sum(n) AS revenue FROM e GROUP BY 1;";
 
 fn land(project: &Project, clock: i64, events: &[(i64, i64, i64)]) {
@@ -23,7 +24,10 @@ fn the_demo_runs_and_so_do_the_ready_queries() {
     project.says(0, "demo sample", &["177.00", "reconciled"]);
     let queries = concat!(env!("CARGO_MANIFEST_DIR"), "/sql/reconciliation.sql");
     project.says(0, &format!("query --store sample/store -f {}", shlex::try_quote(queries).unwrap()), &["7.00"]);
-    assert_eq!(project.rows_with("SELECT key FROM system.reconciliations WHERE key LIKE '%\"c0\"%'", "--store sample/store"), [""; 0]);
+    assert_eq!(
+        project.rows_with("SELECT key FROM system.reconciliations WHERE key LIKE '%\"c0\"%'", "--store sample/store"),
+        [""; 0]
+    );
 }
 
 #[test]
@@ -86,15 +90,27 @@ fn earlier_reports_can_be_read_by_revision_or_time() {
 fn queries_only_read_and_are_exact() {
     let project = Project::new(HOURLY);
     land(&project, 10, &[(1, 0, 1), (2, 0, 2)]);
-    for statement in ["DROP TABLE e", "COPY e TO 'e.csv'", "CREATE VIEW v AS SELECT 1", "SET datafusion.execution.batch_size = 1"] {
+    for statement in
+        ["DROP TABLE e", "DELETE FROM e", "CREATE VIEW v AS SELECT 1", "SET datafusion.execution.batch_size = 1"]
+    {
         project.says(2, &format!("query \"{statement}\""), &["only read"]);
     }
-    for value in ["9223372036854775807 + n", "sum(9223372036854775806 + 0 * n)", "CAST(9e37 AS DECIMAL(38, 0)) + CAST(n * 1e37 AS DECIMAL(38, 0))"] {
+    project.says(2, "query \"COPY e TO 'e.csv'\"", &["unsupported"]);
+    for value in [
+        "9223372036854775807 + n",
+        "sum(9223372036854775806 + 0 * n)",
+        "sum(arrow_cast(9223372036854775806 + 0 * n, $$Duration(Microsecond)$$))",
+        "CAST(9e37 AS DECIMAL(38, 0)) + CAST(n * 1e37 AS DECIMAL(38, 0))",
+    ] {
         project.exits(1, &format!("query 'SELECT {value} FROM e'"));
     }
     let exact = "SELECT 0.1 + 0.2 AS d, CAST('inf' AS DOUBLE) AS f, arrow_cast(9e18::BIGINT, 'Timestamp(Microsecond, None)') AS t";
     assert_eq!(project.rows(exact), ["0.3 | inf | 9000000000000000000"]);
-    project.says(0, "query 'SHOW TABLES; DESCRIBE hourly; SELECT * FROM state.hourly_groups'", &["e_too_late", "result_state"]);
+    project.says(
+        0,
+        "query 'SHOW TABLES; DESCRIBE hourly; SELECT * FROM state.hourly_groups'",
+        &["e_too_late", "result_state"],
+    );
 }
 
 #[test]

@@ -144,5 +144,6 @@ fn a_server_that_ignores_conditional_writes_is_refused() {
     server.ignores_conditions = true;
     let refusal = Store::from_object_store(Arc::new(server.clone())).run(&project.pipeline(), &at(0)).unwrap_err();
     assert!(refusal.to_string().contains("ignores conditional writes"), "{refusal}");
-    assert_eq!(block_on(server.inner.list(None).try_collect::<Vec<_>>()).unwrap(), []);
+    let left = block_on(server.inner.list(None).map_ok(|file| file.location.to_string()).try_collect::<Vec<_>>());
+    assert_eq!(left.unwrap(), ["_log/probe"]);
 }

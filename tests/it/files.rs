@@ -33,7 +33,9 @@ fn a_damaged_json_record_costs_no_other_in_any_layout() {
         format!(r#"{{"id":2,"t":"{T}"#),
         format!(r#"{{"id:2,"t":"{T}"}}"#),
     ];
-    for (start, between, end) in [("[", ",", "]"), ("[", ", ", "]\n"), ("[\n", ",\n", "\n]"), ("", "", ""), ("", "\n", "\n")] {
+    for (start, between, end) in
+        [("[", ",", "]"), ("[", ", ", "]\n"), ("[\n", ",\n", "\n]"), ("", "", ""), ("", "\n", "\n")]
+    {
         let project = project("id INT, s TEXT", "");
         for (number, damaged) in damaged.iter().enumerate() {
             let records = [record(1), damaged.clone(), record(3), record(4)];
@@ -50,7 +52,10 @@ fn a_damaged_json_record_costs_no_other_in_any_layout() {
 fn a_half_written_record_counts_once_when_it_is_completed() {
     let (json, csv) = (record(1) + &record(2) + &record(3), format!("id,t,s\n1,{T},x\n2,{T},x\n3,{T},x\n"));
     for (name, text) in [("a.csv", csv), ("a.ndjson", json.replace("]}", "]}\n")), ("a.json", json)] {
-        let (project, (first, rest)) = (project("id INT, s TEXT", ""), text.split_at(text.match_indices(":00Z").nth(if name == "a.csv" { 1 } else { 3 }).unwrap().0));
+        let (project, (first, rest)) = (
+            project("id INT, s TEXT", ""),
+            text.split_at(text.match_indices(":00Z").nth(if name == "a.csv" { 1 } else { 3 }).unwrap().0),
+        );
         project.write(&format!("e/{name}"), first);
         project.run(1);
         project.append(&format!("e/{name}"), rest);
@@ -72,7 +77,8 @@ fn a_line_that_was_counted_is_not_counted_again_when_it_grows() {
 
 #[test]
 fn typed_values_survive_nesting_and_the_quarantine() {
-    let (bytes, infinite): (ArrayRef, ArrayRef) = (Arc::new(BinaryArray::from_vec(vec![b"abc"])), Arc::new(Float64Array::from(vec![f64::INFINITY])));
+    let (bytes, infinite): (ArrayRef, ArrayRef) =
+        (Arc::new(BinaryArray::from_vec(vec![b"abc"])), Arc::new(Float64Array::from(vec![f64::INFINITY])));
     let inner = StructArray::from(vec![
         (Arc::new(Field::new("b", DataType::Binary, true)), bytes.clone()),
         (Arc::new(Field::new("f", DataType::Float64, true)), infinite.clone()),
@@ -152,7 +158,10 @@ fn records_past_the_limits_are_refused_alone() {
 
 #[test]
 fn a_file_larger_than_a_batch_is_taken_whole_and_in_order() {
-    let (project, mut file) = (project("id INT PRIMARY KEY, s TEXT", ""), flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none()));
+    let (project, mut file) = (
+        project("id INT PRIMARY KEY, s TEXT", ""),
+        flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none()),
+    );
     let (padding, rows) = ("y".repeat(1000), 30_000);
     writeln!(file, "t,id,s").unwrap();
     (1..=rows).for_each(|id| writeln!(file, "{T},{id},\"{padding}\n{id}\"").unwrap());
@@ -163,9 +172,15 @@ fn a_file_larger_than_a_batch_is_taken_whole_and_in_order() {
 
 #[test]
 fn init_writes_a_pipeline_that_runs() {
-    let rows = |first: &str| (1..=9).map(|id| format!("{first}{id},2026-03-01 0{id}:00,{id}.5,{id}e-07\n")).collect::<String>();
+    let rows = |first: &str| {
+        (1..=9).map(|id| format!("{first}{id},2026-03-01 0{id}:00,{id}.5,{id}e-07\n")).collect::<String>()
+    };
     for (text, sums, guessed) in [
-        ("Event ID,Created At,Amount,Rate\n".to_owned() + &rows("e"), "sum(amount) AS a, min(rate) * 1e7 AS r", "PRIMARY KEY"),
+        (
+            "Event ID,Created At,Amount,Rate\n".to_owned() + &rows("e"),
+            "sum(amount) AS a, min(rate) * 1e7 AS r",
+            "PRIMARY KEY",
+        ),
         (rows("e"), "sum(column_3) AS a, min(column_4) * 1e7 AS r", "header = 'false'"),
     ] {
         let project = Project::new("");

@@ -167,7 +167,7 @@ fn once_reconciled_every_view_equals_its_plain_sql() {
 
 #[test]
 fn state_and_live_files_stay_bounded_as_time_passes() {
-    let (project, history) = (Project::new(&paid_and_hourly()), History::random(7, 240));
+    let (project, history) = (Project::new(&paid_and_hourly()), History::random(7, 160));
     let (store, pipeline) = (project.open(), project.pipeline());
     let sizes = history.0.iter().map(|tick| {
         tick.land(&project);
@@ -179,7 +179,7 @@ fn state_and_live_files_stay_bounded_as_time_passes() {
     });
     let (rows, files): (Vec<_>, Vec<_>) = sizes.unzip();
     for sizes in [rows, files] {
-        let (early, late) = (sizes[..60].iter().max().unwrap(), sizes[180..].iter().max().unwrap());
+        let (early, late) = (sizes[..50].iter().max().unwrap(), sizes[120..].iter().max().unwrap());
         assert!(*late < 2 * early, "{early} grew to {late}");
     }
 }

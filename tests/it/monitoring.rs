@@ -41,7 +41,8 @@ fn status(options: &str) -> String {
 fn metrics_equal_what_the_events_say() {
     let text = project().ok(&status("--format prometheus"));
     let value = |sample: &str| -> f64 {
-        let found = text.lines().find_map(|line| line.strip_prefix("latecomer_")?.strip_prefix(sample)?.strip_prefix(' '));
+        let found =
+            text.lines().find_map(|line| line.strip_prefix("latecomer_")?.strip_prefix(sample)?.strip_prefix(' '));
         found.unwrap_or_else(|| panic!("no {sample} in\n{text}")).parse().unwrap()
     };
     for (sample, expected) in [
@@ -102,10 +103,13 @@ fn trace_advise_and_report_tell_the_story_and_keep_text_as_text() {
     project.says(0, "trace e too-late", &["too late", "hourly"]);
     project.says(0, &format!("trace e {}", shlex::try_quote(ODD).unwrap()), &["1.ndjson row 3"]);
     project.says(3, "trace e nobody", &["no event"]);
-    project.says(0, "advise --by region", &["east", "lateness", "horizon"]);
+    project.says(0, "advise --by region", &["east", "lateness"]);
+    project.says(0, "advise", &["watermark bound", "lateness", "horizon"]);
     project.ok("report -o report.html");
     let page = std::fs::read_to_string(project.path("report.html")).unwrap();
-    assert!(page.contains("&lt;script&gt;") && page.contains("<svg") && !page.contains("<script") && !page.contains("src="));
+    assert!(
+        page.contains("&lt;script&gt;") && page.contains("<svg") && !page.contains("<script") && !page.contains("src=")
+    );
 }
 
 #[test]
@@ -114,8 +118,13 @@ fn a_loop_serves_metrics_outlives_a_failing_store_and_stops_on_sigterm() {
     let mut command = project.command(&format!("run pipeline.sql --every 100ms --metrics {port} --log-format json"));
     let mut running = Running(command.stderr(std::fs::File::create(project.path("log")).unwrap()).spawn().unwrap());
     let scraped = |text: &str| {
-        let (Ok(mut connection), mut reply) = (TcpStream::connect(("127.0.0.1", port)), String::new()) else { return false };
-        connection.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").and_then(|()| connection.read_to_string(&mut reply)).unwrap();
+        let (Ok(mut connection), mut reply) = (TcpStream::connect(("127.0.0.1", port)), String::new()) else {
+            return false;
+        };
+        connection
+            .write_all(b"GET /metrics HTTP/1.1\r\n\r\n")
+            .and_then(|()| connection.read_to_string(&mut reply))
+            .unwrap();
         reply.contains(text)
     };
     let log = || std::fs::read_to_string(project.path("log")).unwrap();

@@ -43,9 +43,29 @@ impl Event {
 
     fn texts(&self, rng: &mut Rng) -> [String; 6] {
         let (time, east) = (self.time, self.time.with_timezone(&FixedOffset::east_opt(19_800).unwrap()));
-        let pattern = pick(rng, ["%FT%TZ", "%F %T", "%F %R", "%FT%T%.3f+00:00", "%F %T+00", "%F %T%.6f UTC", "%Y/%m/%d %T", "%s", "%s000", "%s000000000", "%s.0"]);
+        let pattern = pick(
+            rng,
+            [
+                "%FT%TZ",
+                "%F %T",
+                "%F %R",
+                "%FT%T%.3f+00:00",
+                "%F %T+00",
+                "%F %T%.6f UTC",
+                "%Y/%m/%d %T",
+                "%s",
+                "%s000",
+                "%s000000000",
+                "%s.0",
+            ],
+        );
         let times = [time.format(pattern).to_string(), time.format(pattern).to_string(), east.to_rfc3339()];
-        let amounts = [self.amount(), format!("{}00", self.amount()), format!("{}49", self.amount()), format!("{}e-2", self.cents)];
+        let amounts = [
+            self.amount(),
+            format!("{}00", self.amount()),
+            format!("{}49", self.amount()),
+            format!("{}e-2", self.cents),
+        ];
         let booleans = if self.paid { ["true", "TRUE", "t", "1", "Yes"] } else { ["false", "False", "f", "0", "no"] };
         let (id, null) = (format!("{}{}", self.id, pick(rng, ["", ".0"])), pick(rng, ["", "NULL", "\\N", "NA"]));
         [id, pick(rng, times), pick(rng, amounts), pick(rng, booleans).into(), self.note.clone(), null.into()]
@@ -63,18 +83,34 @@ impl Event {
             .terminator(pick(rng, [csv::Terminator::CRLF, csv::Terminator::Any(b'\n')]))
             .quote_style(pick(rng, [csv::QuoteStyle::Always, csv::QuoteStyle::Necessary]))
             .from_writer(pick(rng, ["", "\u{feff}", "Sales export\n\n"]).as_bytes().to_vec());
-        writer.write_record(fields.iter().map(|(name, _)| pick(rng, [name.clone(), name.to_uppercase(), format!("{name} ")]))).unwrap();
+        writer
+            .write_record(
+                fields.iter().map(|(name, _)| pick(rng, [name.clone(), name.to_uppercase(), format!("{name} ")])),
+            )
+            .unwrap();
         writer.write_record(fields.iter().map(|(_, value)| value)).unwrap();
         (ending, writer.into_inner().unwrap())
     }
 
     fn json(&self, rng: &mut Rng) -> (&str, Vec<u8>) {
-        let bare = [self.id.to_string(), self.time.timestamp_millis().to_string(), self.amount(), self.paid.to_string(), json!(self.note).to_string(), "null".into()];
-        let values = bare.into_iter().zip(self.texts(rng)).map(|(bare, text)| pick(rng, [bare, json!(text).to_string()]));
-        let mut members: Vec<_> = NAMES.iter().zip(values).map(|(name, value)| format!("\"{name}\": {value}")).collect();
+        let bare = [
+            self.id.to_string(),
+            self.time.timestamp_millis().to_string(),
+            self.amount(),
+            self.paid.to_string(),
+            json!(self.note).to_string(),
+            "null".into(),
+        ];
+        let values =
+            bare.into_iter().zip(self.texts(rng)).map(|(bare, text)| pick(rng, [bare, json!(text).to_string()]));
+        let mut members: Vec<_> =
+            NAMES.iter().zip(values).map(|(name, value)| format!("\"{name}\": {value}")).collect();
         members.push(r#""other": {"id": [1, "}"]}"#.into());
         rng.shuffle(&mut members);
-        let (start, between, end) = pick(rng, [("{", ",", "}\n"), ("{", ", ", "}"), ("[{", ",", "}]"), ("[\r\n {\r\n  ", ",\r\n  ", "\r\n }\r\n]")]);
+        let (start, between, end) = pick(
+            rng,
+            [("{", ",", "}\n"), ("{", ", ", "}"), ("[{", ",", "}]"), ("[\r\n {\r\n  ", ",\r\n  ", "\r\n }\r\n]")],
+        );
         (pick(rng, ["json", "ndjson"]), format!("{start}{}{end}", members.join(between)).into_bytes())
     }
 
@@ -84,17 +120,41 @@ impl Event {
         let zone = pick(rng, [None, Some("UTC".into()), Some("Asia/Kolkata".into())]);
         let columns: [(ArrayRef, DataType); 5] = [
             (Arc::new(Int64Array::from(vec![self.id])), pick(rng, [Int32, Int64, UInt64, Float64, Utf8])),
-            (Arc::new(TimestampSecondArray::from(vec![self.time.timestamp()]).with_timezone("UTC")), Timestamp(unit, zone)),
-            (Arc::new(StringArray::from(vec![self.amount()])), pick(rng, [Decimal128(9, 2), Decimal128(18, 4), Decimal128(38, 9), Decimal256(50, 2), Float64, Utf8])),
+            (
+                Arc::new(TimestampSecondArray::from(vec![self.time.timestamp()]).with_timezone("UTC")),
+                Timestamp(unit, zone),
+            ),
+            (
+                Arc::new(StringArray::from(vec![self.amount()])),
+                pick(rng, [Decimal128(9, 2), Decimal128(18, 4), Decimal128(38, 9), Decimal256(50, 2), Float64, Utf8]),
+            ),
             (Arc::new(BooleanArray::from(vec![self.paid])), pick(rng, [Boolean, Int8])),
-            (Arc::new(StringArray::from(vec![&*self.note])), pick(rng, [Utf8, LargeUtf8, Binary, Dictionary(Int8.into(), Utf8.into())])),
+            (
+                Arc::new(StringArray::from(vec![&*self.note])),
+                pick(rng, [Utf8, LargeUtf8, Binary, Dictionary(Int8.into(), Utf8.into())]),
+            ),
         ];
-        let rows = RecordBatch::try_from_iter(NAMES.into_iter().zip(columns.map(|(column, kind)| cast(&column, &kind).unwrap()))).unwrap();
+        let rows = RecordBatch::try_from_iter(
+            NAMES.into_iter().zip(columns.map(|(column, kind)| cast(&column, &kind).unwrap())),
+        )
+        .unwrap();
         let mut bytes = Vec::new();
         match rng.u8(..4) {
-            0 => FileWriter::try_new(&mut bytes, &rows.schema()).and_then(|mut out| out.write(&rows).and_then(|()| out.finish())).unwrap(),
-            1 => StreamWriter::try_new(&mut bytes, &rows.schema()).and_then(|mut out| out.write(&rows).and_then(|()| out.finish())).unwrap(),
-            _ => return ("parquet", parquet(&rows, pick(rng, ["uncompressed", "snappy", "gzip(1)", "zstd(1)", "lz4", "lz4_raw", "brotli(1)"]))),
+            0 => FileWriter::try_new(&mut bytes, &rows.schema())
+                .and_then(|mut out| out.write(&rows).and_then(|()| out.finish()))
+                .unwrap(),
+            1 => StreamWriter::try_new(&mut bytes, &rows.schema())
+                .and_then(|mut out| out.write(&rows).and_then(|()| out.finish()))
+                .unwrap(),
+            _ => {
+                return (
+                    "parquet",
+                    parquet(
+                        &rows,
+                        pick(rng, ["uncompressed", "snappy", "gzip(1)", "zstd(1)", "lz4", "lz4_raw", "brotli(1)"]),
+                    ),
+                );
+            }
         }
         ("arrow", bytes)
     }
@@ -127,7 +187,12 @@ fn one_event_in_every_form_is_one_row() {
             time: DateTime::from_timestamp_micros(minute(-rng.i64(0..1_000_000)).0).unwrap(),
             cents: rng.i64(-9_999_999..9_999_999),
             paid: rng.bool(),
-            note: format!("<{}>", (0..8).map(|_| pick(&mut rng, ["a", ",", ";", "\"", "\n", "\t", "\\", "é", "𠮷", "{", " "])).collect::<String>()),
+            note: format!(
+                "<{}>",
+                (0..8)
+                    .map(|_| pick(&mut rng, ["a", ",", ";", "\"", "\n", "\t", "\\", "é", "𠮷", "{", " "]))
+                    .collect::<String>()
+            ),
         };
         let project = Project::new(
             "CREATE TABLE e (id BIGINT PRIMARY KEY, t TIMESTAMP, amount DECIMAL(12, 2), paid BOOLEAN, note TEXT, absent INT,
@@ -140,8 +205,19 @@ fn one_event_in_every_form_is_one_row() {
         let (store, pipeline) = (project.open(), project.pipeline());
         let summary = store.run(&pipeline, &at(0)).unwrap();
         let fates = &summary.sources[0].rows;
-        assert_eq!((fates.rows_read, fates.accepted, fates.duplicates), (COPIES, 1, COPIES - 1), "seed {seed}: {summary}");
-        let expected = [event.id.to_string(), event.time.to_rfc3339(), event.amount(), event.paid.to_string(), event.note, "NULL".into()];
+        assert_eq!(
+            (fates.rows_read, fates.accepted, fates.duplicates),
+            (COPIES, 1, COPIES - 1),
+            "seed {seed}: {summary}"
+        );
+        let expected = [
+            event.id.to_string(),
+            event.time.to_rfc3339(),
+            event.amount(),
+            event.paid.to_string(),
+            event.note,
+            "NULL".into(),
+        ];
         let stored = lines(&store.query(&format!("SELECT {} FROM e", NAMES.join(", "))).unwrap());
         assert_eq!(stored, [expected.map(|value| crate::support::cell(&value)).join(" | ")], "seed {seed}");
     }

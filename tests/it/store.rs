@@ -5,7 +5,8 @@ use std::fs;
 use crate::support::history::{History, paid_and_hourly};
 use crate::support::{Project, lines};
 
-const EVERYTHING: &str = "SELECT * FROM paid_revisions; SELECT * FROM paid; SELECT * FROM hourly; SELECT * FROM o; SELECT * FROM p";
+const EVERYTHING: &str =
+    "SELECT * FROM paid_revisions; SELECT * FROM paid; SELECT * FROM hourly; SELECT * FROM o; SELECT * FROM p";
 
 fn after_a_history(ticks: usize) -> (Project, History) {
     let (project, history) = (Project::new(&paid_and_hourly()), History::random(3, ticks + 1));
@@ -32,7 +33,10 @@ fn a_damaged_or_missing_file_is_named_and_never_gives_a_wrong_number() {
             assert!(faults.len() == 1 && faults[0].to_string().contains(name), "{faults:?}");
             match store.query(EVERYTHING) {
                 Ok(rows) => assert_eq!(lines(&rows), expected),
-                Err(error) => { assert!(error.to_string().contains(name), "{error}"); refusals += 1; }
+                Err(error) => {
+                    assert!(error.to_string().contains(name), "{error}");
+                    refusals += 1;
+                }
             }
         }
         fs::write(file, whole).unwrap();
@@ -79,7 +83,7 @@ fn vacuum_spares_a_reader_until_its_grace_is_over() {
 
 #[test]
 fn runs_alone_delete_what_is_past_its_grace() {
-    let (project, history) = (Project::new(&paid_and_hourly()), History::random(3, 130));
+    let (project, history) = (Project::new(&paid_and_hourly()), History::random(3, 180));
     let (store, pipeline) = (project.open(), project.pipeline());
     let counts = history.0.iter().map(|tick| {
         tick.land(&project);
@@ -89,9 +93,9 @@ fn runs_alone_delete_what_is_past_its_grace() {
         files.len()
     });
     let counts: Vec<_> = counts.collect();
-    assert!(counts[129] < 2 * counts[45], "{counts:?}");
+    assert!(counts[179] < 2 * counts[60], "{counts:?}");
     assert_eq!(project.files("store/_log").len(), 8);
-    assert!(!project.path("store/tables/hourly/_delta_log/00000000000000000000.json").exists());
+    assert!(!project.path("store/tables/paid/_delta_log/00000000000000000000.json").exists());
     assert!(store.verify().unwrap().faults.is_empty());
 }
 
@@ -102,7 +106,10 @@ fn a_store_of_format_1_opens_whole_and_goes_on() {
     project.copy(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores/format-1"), ".");
     project.says(0, "verify", &["0 faults"]);
     project.says(0, "reconcile --all", &["no differences"]);
-    assert_eq!(project.rows("SELECT revenue, result_state FROM hourly_revenue ORDER BY window_start LIMIT 1"), ["177 | FINAL"]);
+    assert_eq!(
+        project.rows("SELECT revenue, result_state FROM hourly_revenue ORDER BY window_start LIMIT 1"),
+        ["177 | FINAL"]
+    );
     assert_eq!(project.rows_with("SELECT revenue FROM hourly_revenue", "--as-of 1"), ["150"]);
     project.copy("landing/purchases", "landing/purchases/again");
     project.says(0, "run pipeline.sql --now 2026-03-02T19:00:00Z", &["orders: no new rows"]);

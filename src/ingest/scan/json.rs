@@ -220,10 +220,15 @@ fn last_before(bytes: &[u8], at: usize) -> Option<u8> {
 
 /// Whether the `{` at `next` starts a record, and not an object inside the damaged one at `from`.
 fn starts_record(bytes: &[u8], from: usize, next: usize) -> bool {
-    let opening = || &bytes[from..find(bytes, from, [b':']).min(next)];
+    let opens_alike = || bytes[next..].starts_with(&bytes[from..find(bytes, from, [b':']).min(next)]);
     matches!(last_before(bytes, next), Some(b',' | b'}'))
         && bytes.get(skip_space(bytes, next + 1)) == Some(&b'"')
-        && (!bytes[from..next].contains(&b'[') || bytes[next..].starts_with(opening()))
+        && match memchr::memrchr2(b'[', b']', &bytes[from..next]).map(|at| bytes[from + at]) {
+            None => true,
+            // An item of the open array meets its `]` first, and a record its own `[`.
+            Some(b'[') => opens_alike() && bytes.get(find(bytes, next, *b"[]")) == Some(&b'['),
+            Some(_) => opens_alike(),
+        }
 }
 
 /// Whether `bytes` start with valid JSON; `None` if they end too soon to tell.

@@ -129,6 +129,8 @@ impl Lowering<'_> {
         let columns = |count: usize| (0..count).map(|position| (at(position), String::new())).collect::<Vec<_>>();
         let side_id = relation.types.len() + if outer[0] { 5 } else { 4 };
         self.project(&mut relation, [columns(width), vec![(at(side_id), String::new())]].concat())?;
+        relation.names = join.left.schema().fields().iter().map(|field| field.name().clone()).collect();
+        relation.names.push("partner".into());
         let mut relation = match outer[0] {
             true => self.filter(relation, vec![(at(width).is_null(), String::new())])?,
             false => self.group(relation, columns(width + 1), vec![(max(at(width + 4)), String::new())], true)?,

@@ -47,7 +47,8 @@ pub fn check_csv(text: &str) {
     records(text);
     assert!(text.is_char_boundary(scan::csv::whole_records(text.as_bytes(), b',')));
     let reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(text.as_bytes());
-    let expected: Vec<Vec<_>> = reader.into_records().flatten().map(|record| record.iter().map(str::to_owned).collect()).collect();
+    let expected: Vec<Vec<_>> =
+        reader.into_records().flatten().map(|record| record.iter().map(str::to_owned).collect()).collect();
     let mut writer = csv::WriterBuilder::new().flexible(true).from_writer(Vec::new());
     expected.iter().for_each(|record| writer.write_record(record).unwrap());
     let valid = String::from_utf8(writer.into_inner().unwrap()).unwrap();

@@ -8,7 +8,10 @@ use crate::support::seeds;
 
 #[test]
 fn scanners_agree_with_the_libraries() {
-    let samples = ["{\"a\": \"x\\n\\ud842\\udfb7é\", \"b\": -1.5e3,\n\"c\": [{\"d\": null},\n{\"e\": \"} {\"}], \"f\": true}", "a,\"b\"\"c\",\r\n\"d\ne\", f ,é\n"];
+    let samples = [
+        "{\"a\": \"x\\n\\ud842\\udfb7é\", \"b\": -1.5e3,\n\"c\": [{\"d\": null},\n{\"e\": \"} {\"}], \"f\": true}",
+        "a,\"b\"\"c\",\r\n\"d\ne\", f ,é\n",
+    ];
     let (pieces, mut valid) = (["\"", "\\", "{", "}", "[", "]", ",", ":", " ", "\n", "\r", "é", "1", ""], 0);
     for seed in seeds(20_000) {
         let mut rng = Rng::with_seed(seed);
