@@ -8,7 +8,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Int64Type};
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
-use arrow::util::display::array_value_to_string;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
 use serde_json::Value;
 
 use crate::error::Result;
@@ -40,7 +40,8 @@ impl Lossless {
     /// The JSON of each value, where Arrow's will not do.
     fn respelled(&self, array: &dyn Array) -> Result<Option<Vec<String>>, ArrowError> {
         let (rows, quoted) = (0..array.len(), |text: &str| Value::from(text).to_string());
-        let shown = |row| array_value_to_string(array, row).map(|text| quoted(&text));
+        let plain = |row| ArrayFormatter::try_new(array, &FormatOptions::new())?.value(row).try_to_string();
+        let shown = |row| plain(row).map(|text| quoted(&text));
         Ok(Some(match array.data_type() {
             DataType::Float32 | DataType::Float64 => {
                 let wide = cast(array, &DataType::Float64)?;
@@ -48,8 +49,7 @@ impl Lossless {
                 if numbers.iter().all(|number| number.is_finite()) {
                     return Ok(None);
                 }
-                let each = rows
-                    .map(|row| if numbers[row].is_finite() { array_value_to_string(array, row) } else { shown(row) });
+                let each = rows.map(|row| if numbers[row].is_finite() { plain(row) } else { shown(row) });
                 each.collect::<Result<_, _>>()?
             }
             DataType::Timestamp(..) | DataType::Date32 | DataType::Date64 => {

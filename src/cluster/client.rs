@@ -1,4 +1,4 @@
-//! The way to a scheduler. One that cannot be reached, or has no executor, is an error before any work starts.
+//! The way to a scheduler. One that cannot be reached is an error before any work starts.
 
 use std::sync::Arc;
 use std::time::Duration;

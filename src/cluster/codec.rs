@@ -50,7 +50,7 @@ struct Stored {
     periods: Vec<Period>,
 }
 
-fn garbled(cause: impl std::fmt::Display) -> DataFusionError {
+pub(super) fn garbled(cause: impl std::fmt::Display) -> DataFusionError {
     internal_datafusion_err!("cannot pass a plan ({cause}); run the same build of latecomer on every machine")
 }
 
@@ -155,9 +155,11 @@ impl PhysicalExtensionCodec for Codec {
         context: &TaskContext,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        match bytes.strip_prefix(&[OURS]) {
-            Some(wanted) => Ok(Arc::new(RemoteScan::new(serde_json::from_slice(wanted).map_err(garbled)?))),
-            None => self.physical.try_decode(bytes, inputs, context, converter),
+        match (bytes.strip_prefix(&[OURS]), inputs) {
+            (Some(wanted), [files]) => {
+                Ok(Arc::new(RemoteScan::new(serde_json::from_slice(wanted).map_err(garbled)?, files.clone())))
+            }
+            _ => self.physical.try_decode(bytes, inputs, context, converter),
         }
     }
 

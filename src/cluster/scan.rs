@@ -1,22 +1,32 @@
 //! A scan of a store's files that can travel. DataFusion's own would lose our checksums on the way,
 //! so this one carries the list of files, and becomes a checked scan where it runs.
+//!
+//! The list is its input, a table in memory. Ballista gives each task its share of such a table, but
+//! would give every task the whole of a leaf that it does not know.
 
 use std::fmt;
 use std::sync::Arc;
 
+use arrow::array::AsArray;
+use arrow::compute::cast;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::project_schema;
 use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
+use super::codec::garbled;
+use crate::columns::{self, TEXT, text_column};
 use crate::query::{Files, scan_of};
 use crate::state::Columns;
 use crate::store::{CacheOptions, DataFile, Objects};
@@ -61,42 +71,45 @@ impl TableProvider for RemoteFiles {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let groups = self.0.groups(filters, state.config().target_partitions())?;
+        let schema = columns::schema([("file", TEXT)]);
+        let listed = groups.iter().map(|files| {
+            let entries = text_column(files.iter().map(|file| serde_json::to_string(file).ok()));
+            Ok(vec![columns::batch(&schema, vec![entries])?])
+        });
+        let mut listed = listed.collect::<Result<Vec<_>>>()?;
+        listed.resize(listed.len().max(1), Vec::new());
         let columns = Columns::of(&*project_schema(&self.0.schema, projection)?);
-        Ok(Arc::new(RemoteScan::new(Wanted { store: self.0.objects.location(), columns, groups, limit })))
+        let wanted = Wanted { store: self.0.objects.location(), columns, limit };
+        Ok(Arc::new(RemoteScan::new(wanted, MemorySourceConfig::try_new_exec(&listed, schema, None)?)))
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Wanted {
     store: String,
     columns: Columns,
-    groups: Vec<Vec<DataFile>>,
     limit: Option<usize>,
 }
 
 #[derive(Debug)]
 pub struct RemoteScan {
     pub wanted: Wanted,
+    files: Arc<dyn ExecutionPlan>,
     properties: Arc<PlanProperties>,
 }
 
 impl RemoteScan {
-    pub fn new(mut wanted: Wanted) -> Self {
-        wanted.groups.resize(wanted.groups.len().max(1), Vec::new());
-        let (columns, parts) = (
-            EquivalenceProperties::new(wanted.columns.schema()),
-            Partitioning::UnknownPartitioning(wanted.groups.len()),
-        );
-        Self {
-            wanted,
-            properties: PlanProperties::new(columns, parts, EmissionType::Incremental, Boundedness::Bounded).into(),
-        }
+    pub fn new(wanted: Wanted, files: Arc<dyn ExecutionPlan>) -> Self {
+        let columns = EquivalenceProperties::new(wanted.columns.schema());
+        let parts = Partitioning::UnknownPartitioning(files.properties().partitioning.partition_count());
+        let properties = PlanProperties::new(columns, parts, EmissionType::Incremental, Boundedness::Bounded).into();
+        Self { wanted, files, properties }
     }
 }
 
 impl DisplayAs for RemoteScan {
     fn fmt_as(&self, _: DisplayFormatType, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "RemoteScan: {} files", self.wanted.groups.iter().flatten().count())
+        write!(out, "RemoteScan: {}", self.wanted.store)
     }
 }
 
@@ -110,7 +123,11 @@ impl ExecutionPlan for RemoteScan {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        Vec::new()
+        vec![&self.files]
+    }
+
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        vec![false]
     }
 
     fn apply_expressions(
@@ -120,13 +137,18 @@ impl ExecutionPlan for RemoteScan {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(self)
+    fn with_new_children(self: Arc<Self>, files: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self::new(self.wanted.clone(), files[0].clone())))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let Wanted { store, groups, limit, .. } = &self.wanted;
-        scan_of(&open(store)?, &self.schema(), vec![groups[partition].clone()], None, *limit, Arc::default())?
-            .execute(0, context)
+        let (objects, schema, limit) = (open(&self.wanted.store)?, self.schema(), self.wanted.limit);
+        let scans = self.files.execute(partition, context.clone())?.map(move |listed| {
+            let entries = cast(listed?.column(0), &TEXT)?;
+            let files = entries.as_string_view().iter().flatten().map(serde_json::from_str::<DataFile>);
+            let files = files.collect::<Result<_, _>>().map_err(garbled)?;
+            scan_of(&objects, &schema, vec![files], None, limit, Arc::default())?.execute(0, context.clone())
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), scans.try_flatten())))
     }
 }

@@ -1,12 +1,17 @@
 //! Ballista's own scheduler and executor, with our codec. Neither has any authentication.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use ballista_core::utils::default_session_builder;
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::SchedulerConfig;
-use ballista_scheduler::scheduler_process::start_server;
+use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service};
+use ballista_scheduler::scheduler_server::SchedulerServer;
+use datafusion::common::exec_err;
+use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 
 use super::MESSAGE_BYTES;
 use super::client::address;
@@ -19,6 +24,10 @@ const HEARTBEAT_SECONDS: u64 = 3;
 const DEAD_AFTER_SECONDS: u64 = 20;
 /// How long an executor waits for its scheduler to start.
 const START_SECONDS: u16 = 30;
+/// How long a job waits for a first executor.
+const EXECUTOR_WAIT_SECONDS: u64 = 10;
+
+type Scheduler = SchedulerServer<LogicalPlanNode, PhysicalPlanNode>;
 
 /// Where an executor listens, and what it may use.
 #[derive(Clone, Debug)]
@@ -35,8 +44,14 @@ pub struct ExecutorOptions {
 
 /// Runs a scheduler until the process ends.
 pub fn serve_scheduler(bind: SocketAddr) -> Result<()> {
-    let codec = Arc::new(Codec::new()?);
+    let (codec, started) = (Arc::new(Codec::new()?), Arc::new(OnceLock::<Scheduler>::new()));
+    let scheduler = started.clone();
+    let session_for_job = move |config| {
+        await_executor(&scheduler)?;
+        default_session_builder(config)
+    };
     let config = SchedulerConfig {
+        override_session_builder: Some(Arc::new(session_for_job)),
         bind_host: bind.ip().to_string(),
         bind_port: bind.port(),
         executor_timeout_seconds: DEAD_AFTER_SECONDS,
@@ -49,8 +64,22 @@ pub fn serve_scheduler(bind: SocketAddr) -> Result<()> {
         override_physical_codec: Some(codec),
         ..SchedulerConfig::default()
     };
-    let serve = async { start_server(BallistaCluster::new_from_config(&config).await?, bind, Arc::new(config)).await };
+    let serve = async {
+        let scheduler = create_scheduler(BallistaCluster::new_from_config(&config).await?, Arc::new(config)).await?;
+        start_grpc_service(bind, started.get_or_init(|| scheduler).clone()).await
+    };
     block_on(serve).map_err(|cause| Error::io(format!("run a scheduler on {bind}"))(cause.to_string()))
+}
+
+/// Ballista would keep a job queued for ever.
+fn await_executor(scheduler: &OnceLock<Scheduler>) -> datafusion::error::Result<()> {
+    for _ in 0..EXECUTOR_WAIT_SECONDS {
+        if scheduler.get().is_none_or(Scheduler::is_ready) {
+            return Ok(());
+        }
+        tokio::task::block_in_place(|| std::thread::sleep(Duration::from_secs(1)));
+    }
+    exec_err!("the scheduler has no executor; start one with `latecomer cluster executor`")
 }
 
 /// Runs an executor until SIGTERM or Ctrl-C.

@@ -221,7 +221,9 @@ impl Feed {
                 .push(format!("{path}: all {} new rows were quarantined; see {}_quarantine", self.read, source.name));
         }
         let had_names = self.seen.contains(&true) || !self.unclaimed.is_empty() || self.valid > 0;
-        for (name, _) in expected_names(source).zip(&self.seen).filter(|(_, seen)| !**seen && self.read > 0 && had_names) {
+        for (name, _) in
+            expected_names(source).zip(&self.seen).filter(|(_, seen)| !**seen && self.read > 0 && had_names)
+        {
             findings.lack(&name, path, &self.unclaimed);
         }
         (status, problem)

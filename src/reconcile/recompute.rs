@@ -288,8 +288,9 @@ impl Recomputation<'_> {
             let named = sql::collect(
                 &self.tables.session,
                 conflicts()?
-                    .project(source.key.iter().map(String::as_str).chain(["_file"]).map(ident))?
-                    .limit(0, Some(10))?,
+                    .sort(["_revision", "_file", "_row"].map(|name| ident(name).sort(true, false)))?
+                    .limit(0, Some(10))?
+                    .project(source.key.iter().map(String::as_str).chain(["_file"]).map(ident))?,
             )?;
             let keys = (0..named.num_rows()).map(|row| {
                 named.columns()[..source.key.len()]

@@ -23,7 +23,7 @@ pub enum Outcome {
 
 /// Brings `sink` up to the revision of `tables`.
 pub fn deliver(tables: &Tables, sink: &Sink) -> Result<Outcome> {
-let (objects, snapshot, config) = (&tables.objects, &tables.snapshot, &sink.server.config);
+    let (objects, snapshot, config) = (&tables.objects, &tables.snapshot, &sink.server.config);
     let place = (config.get_hosts(), config.get_ports(), config.get_dbname(), &sink.schema, &sink.table);
     let target = xxh3_64(format!("{:?}", (place, &sink.view, sink.mode)).as_bytes());
     let earlier = Receipt::read(objects, &sink.name)?.filter(|receipt| receipt.target == target);

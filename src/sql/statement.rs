@@ -1,10 +1,11 @@
-//! Keeps a statement clear of the places where DataFusion 55 gives a wrong answer.
+//! Keeps a statement clear of the places where DataFusion 55 gives a wrong answer, or panics.
 
 use std::ops::ControlFlow;
 
 use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::sql::sqlparser::ast::{
-    Ident, JoinConstraint, JoinOperator, Select, Statement, TableAlias, TableFactor, VisitMut, VisitorMut,
+    DataType, Expr, Ident, JoinConstraint, JoinOperator, Select, Statement, TableAlias, TableFactor, TypedString,
+    Value, ValueWithSpan, VisitMut, VisitorMut,
 };
 
 struct Guard {
@@ -20,6 +21,24 @@ impl VisitorMut for Guard {
             self.unnamed += 1;
             let name = Ident::new(format!("subquery_{}", self.unnamed));
             *alias = Some(TableAlias { explicit: true, name, columns: Vec::new(), at: None });
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// `1e6` would be a decimal of negative scale, on which the optimizer panics.
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        if let Expr::Value(ValueWithSpan { value: Value::Number(text, _), .. }) = expr
+            && let Some((digits, exponent)) = text.split_once(['e', 'E'])
+            && let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""))
+            && let Some(exponent) = exponent.parse::<usize>().ok().filter(|exponent| *exponent > fraction.len())
+        {
+            if exponent <= 38usize.saturating_sub(whole.len()) {
+                *text = format!("{whole}{fraction:0<exponent$}.");
+            } else {
+                let value = Value::SingleQuotedString(text.clone()).into();
+                let data_type = DataType::DoublePrecision;
+                *expr = Expr::TypedString(TypedString { data_type, value, uses_odbc_syntax: false });
+            }
         }
         ControlFlow::Continue(())
     }

@@ -96,20 +96,23 @@ fn a_killed_executor_gives_the_right_answer_or_commits_nothing() {
     std::thread::sleep(std::time::Duration::from_secs(3));
     assert!(job.0.try_wait().unwrap().is_none());
     cluster.executors.remove(0);
+
     wait_until("the job ends", || job.0.try_wait().unwrap().is_some());
     if job.0.wait().unwrap().code() == Some(1) {
         assert_eq!((project.rows(VIEWS), project.rows(commits)), (before, revision));
         project.ok(&format!("reconcile --all --apply {}", cluster.option));
     }
     project.says(0, "reconcile --all", &["no differences"]);
-    cluster.executors.clear();
-    project.says(1, &format!("query {} 'SELECT count(*) FROM o'", cluster.option), &["executor"]);
 }
 
 #[test]
 #[ignore = "runs with the other tests of the cluster build"]
-fn an_unreachable_scheduler_is_an_error() {
+fn an_unreachable_scheduler_or_one_with_no_executor_is_an_error() {
     let project = Project::new(&pipeline());
     project.run(0);
-    project.says(1, &format!("query --cluster 127.0.0.1:{} 'SELECT 1'", free_port()), &["cannot reach the scheduler"]);
+    let port = free_port();
+    let query = format!("query --cluster 127.0.0.1:{port} 'SELECT count(*) FROM o'");
+    project.says(1, &query, &["cannot reach the scheduler"]);
+    let _scheduler = Running::listening(&mut project.command(&format!("cluster scheduler --bind {port}")), port);
+    project.says(1, &query, &["no executor"]);
 }

@@ -106,6 +106,10 @@ fn queries_only_read_and_are_exact() {
     }
     let exact = "SELECT 0.1 + 0.2 AS d, CAST('inf' AS DOUBLE) AS f, arrow_cast(9e18::BIGINT, 'Timestamp(Microsecond, None)') AS t";
     assert_eq!(project.rows(exact), ["0.3 | inf | 9000000000000000000"]);
+    assert_eq!(
+        project.rows("SELECT n * 2.5e3 AS a, n / 1e1 AS b, n < 1e300 AS c FROM e WHERE id = 1"),
+        ["2500 | 0.1 | true"]
+    );
     project.says(
         0,
         "query 'SHOW TABLES; DESCRIBE hourly; SELECT * FROM state.hourly_groups'",

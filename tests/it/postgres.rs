@@ -1,5 +1,6 @@
 //! Sinks, against a real PostgreSQL.
 
+use crate::support::minute;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
@@ -52,8 +53,13 @@ fn follows_the_view_and_catches_up_after_an_outage() {
         assert_equal(&project, &postgres);
     }
     project.says(0, "reconcile --apply", &["applied"]);
-    project.run(history.0[23].clock);
-    assert_equal(&project, &postgres);
+    // An order goes out as unpaid, and its late payment withdraws that row.
+    let last = history.0[23].clock;
+    for source in ["o", "p"] {
+        project.write(&format!("{source}/last.csv"), format!("id,t,k\n9000,{},9000\n", minute(last + 10)));
+        project.says(0, &format!("{} --advance-to now", Project::run_at(last + 100)), &["sink rows: at revision"]);
+        assert_equal(&project, &postgres);
+    }
     assert_ne!(postgres.rows("SELECT count(*) FROM log WHERE deleted"), ["0"]);
     assert_eq!([metric(&project, "lag_revisions"), metric(&project, "rejected_revisions_total")], ["0", "0"]);
     said += &project.ok("check pipeline.sql");

@@ -202,7 +202,7 @@ pub fn record_end(bytes: &[u8], from: usize) -> Option<usize> {
             }
             _ => {
                 (at, depth) = (part + 1, depth + 1);
-                last_before(bytes, part) == Some(b',')
+                !matches!(last_before(bytes, part), Some(b':' | b'['))
             }
         };
         if is_suspect && is_damaged()? {
@@ -221,7 +221,8 @@ fn last_before(bytes: &[u8], at: usize) -> Option<u8> {
 /// Whether the `{` at `next` starts a record, and not an object inside the damaged one at `from`.
 fn starts_record(bytes: &[u8], from: usize, next: usize) -> bool {
     let opens_alike = || bytes[next..].starts_with(&bytes[from..find(bytes, from, [b':']).min(next)]);
-    matches!(last_before(bytes, next), Some(b',' | b'}'))
+    let before = last_before(bytes, next);
+    (matches!(before, Some(b',' | b'}')) || !matches!(before, Some(b':' | b'[')) && next > from && opens_alike())
         && bytes.get(skip_space(bytes, next + 1)) == Some(&b'"')
         && match memchr::memrchr2(b'[', b']', &bytes[from..next]).map(|at| bytes[from + at]) {
             None => true,
