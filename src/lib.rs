@@ -68,8 +68,10 @@ mod store;
 mod time;
 
 pub use api::{Store, StoreOptions, Verified};
+pub use arrow;
 pub use error::{Error, Result};
 pub use explain::suggest_pipeline;
+pub use object_store;
 pub use pipeline::Pipeline;
 pub use pipeline::change::{Changes, Verdict};
 pub use query::{AsOf, Progress, Query, Session};
@@ -80,4 +82,3 @@ pub use state::vacuum::Vacuumed;
 pub use status::{Hold, Metric, SinkStatus, SourceStatus, StateSize, Status, ViewStatus};
 pub use store::CacheOptions;
 pub use time::{Clock, Revision, Span, Time};
-pub use {arrow, object_store};

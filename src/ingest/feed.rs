@@ -7,8 +7,7 @@ use std::sync::{Arc, Once};
 
 use super::decode::{self, Next, Stop, Task, Tasks};
 use super::discover::LandingFile;
-use super::judge::Piece;
-use super::judge::expected_names;
+use super::judge::{Piece, expected_names};
 use super::ledger::{Entry, Known, Position, Status};
 use super::{Delivery, Findings};
 use crate::error::Result;

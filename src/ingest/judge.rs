@@ -4,7 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, Scalar, new_null_array};
-use arrow::compute::{cast, filter_record_batch, is_not_null, kernels::zip::zip};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::{cast, filter_record_batch, is_not_null};
 use arrow::datatypes::DataType;
 use hashbrown::HashMap;
 

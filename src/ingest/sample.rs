@@ -1,10 +1,11 @@
 //! The first rows of a few files, as text by column, for `init` to guess a table from. Nested objects
 //! are spread into columns with dotted names.
 
+use std::io::Read;
+
 use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::DataType;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use std::io::Read;
 
 use super::convert::is_null_word;
 use super::convert::time::instant;

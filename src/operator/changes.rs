@@ -7,8 +7,7 @@ use arrow::array::{Array, ArrayRef, AsArray, Int8Array, RecordBatch};
 use arrow::datatypes::{DataType, Float64Type, Int8Type};
 use hashbrown::HashMap;
 
-use crate::columns::keys;
-use crate::columns::{self, integer_column, keep};
+use crate::columns::{self, integer_column, keep, keys};
 use crate::error::Result;
 use crate::hash::Hashes;
 use crate::spool::Spool;

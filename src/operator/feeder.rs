@@ -1,8 +1,7 @@
 //! Brings a view's inputs to its operator, on all cores, and takes its results away. Rows that are
 //! too late, or that an expression fails on, are set aside here and nowhere else.
 
-use std::collections::HashMap;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 
 use arrow::array::{Array, RecordBatch};

@@ -8,8 +8,7 @@ use hashbrown::HashSet;
 
 use super::Advance;
 use super::changes::{Changes, Comparison, Fate, Kind, state, state_column, states};
-use crate::columns::keys;
-use crate::columns::{self, choice_column, integer_column, keep, micros, value_bytes};
+use crate::columns::{self, choice_column, integer_column, keep, keys, micros, value_bytes};
 use crate::error::Result;
 use crate::state::Results;
 use crate::state::schemas::ViewTables;

@@ -3,9 +3,8 @@
 
 use std::fmt::{self, Formatter};
 
-use super::Mode;
 use super::steps::Step;
-use super::{Branch, Fold, Join, Operator, Pipeline, Steps, View, Window};
+use super::{Branch, Fold, Join, Mode, Operator, Pipeline, Steps, View, Window};
 use crate::time::Span;
 
 impl Pipeline {

@@ -24,7 +24,6 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{CreateTableOptions, CreateView, Statement};
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
-
 pub(crate) use frontier::Offsets;
 pub(crate) use sink::{Mode, Server, Sink, Trust};
 pub(crate) use source::{Column, Format, Source, Spelling};

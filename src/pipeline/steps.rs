@@ -17,8 +17,7 @@ use datafusion::logical_expr::{Expr, LogicalPlanBuilder, lit};
 use crate::columns::{self, CHUNK_ROWS, integer_column, micros, positional, positional_schema, time_column, unnamed};
 use crate::error::Result;
 use crate::hash::Hashes;
-use crate::sql::{Fallible, Guarded, faultless};
-use crate::sql::{Half, WindowCall, Windows, at, project, row_hash};
+use crate::sql::{Fallible, Guarded, Half, WindowCall, Windows, at, faultless, project, row_hash};
 
 /// The types of the columns that an expression may use, by position.
 pub struct Scope {

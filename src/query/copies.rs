@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::UInt64Array;
 use datafusion::functions_window::expr_fn::row_number;
-use datafusion::logical_expr::{Expr, ident};
-use datafusion::logical_expr::{ExprFunctionExt, lit};
+use datafusion::logical_expr::{Expr, ExprFunctionExt, ident, lit};
 use rayon::prelude::*;
 
 use super::Tables;
@@ -15,8 +14,7 @@ use crate::columns::{self, hashes, integers};
 use crate::error::Result;
 use crate::hash::{Hashes, Sorted};
 use crate::spool::Partitioned;
-use crate::sql::Function;
-use crate::sql::{self, Half, at, row_hash};
+use crate::sql::{self, Function, Half, at, row_hash};
 use crate::state::schemas::{SEQUENCE, SourceTables};
 use crate::store::Reader;
 use crate::time::Period;

@@ -13,11 +13,10 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow::json::writer::{LineDelimited, WriterBuilder};
+pub use copies::Copies;
 use datafusion::error::DataFusionError;
 use datafusion::execution::context::{SQLOptions, SessionState};
 use datafusion::sql::sqlparser::parser::ParserError;
-
-pub use copies::Copies;
 pub use files::Progress;
 #[cfg(feature = "cluster")]
 pub use files::{Files, scan_of};

@@ -13,13 +13,12 @@ use super::catalog::Build;
 use super::tables::{Plan, all_columns, newest};
 use crate::columns::{self, TEXT, micros, time_type};
 use crate::error::{Error, Result};
-use crate::operator;
 use crate::pipeline::Pipeline;
-use crate::sql;
 use crate::state::schemas::{SourceTables, System};
 use crate::state::{Index, Shape};
 use crate::status::Status;
 use crate::time::{Clock, Period, Time};
+use crate::{operator, sql};
 
 pub fn tables() -> Vec<(String, Build)> {
     let journals = [System::Commits, System::Batches, System::WatermarkHistory];

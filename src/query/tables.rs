@@ -17,11 +17,11 @@ use super::inputs::{time_literal, within};
 use crate::columns::{self, integers};
 use crate::error::Result;
 use crate::operator::results::REASONS;
-use crate::sql::Function;
-use crate::sql::{self};
-use crate::state::schemas;
+use crate::sql::{
+    Function, {self},
+};
 use crate::state::schemas::{DUE, KEY, REASON, SourceTables, System, ViewTables};
-use crate::state::{Results, Snapshot, Table, TableShape, TimelineShape, ViewState};
+use crate::state::{Results, Snapshot, Table, TableShape, TimelineShape, ViewState, schemas};
 use crate::store::{DataFile, Objects};
 use crate::time::{Period, Revision, Time};
 

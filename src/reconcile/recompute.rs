@@ -15,14 +15,12 @@ use super::Reconciliation;
 use super::range::coalesce;
 use crate::columns::{self, integers, keep, micros, positional, positional_schema};
 use crate::error::Result;
-use crate::hash::Hashes;
-use crate::hash::row_ids;
+use crate::hash::{Hashes, row_ids};
 use crate::operator::changes::{Comparison, Fate, state};
 use crate::pipeline::{Join, Offsets, Operator, Origin, Pipeline, View, Window};
 use crate::query::{Copies, Events, Tables, row_id, within};
 use crate::spool::Partitioned;
-use crate::sql::Function;
-use crate::sql::{self, Half, at, row_hash};
+use crate::sql::{self, Function, Half, at, row_hash};
 use crate::state::schemas::{ViewTables, row_metadata};
 use crate::time::{Period, Span, Time};
 

@@ -16,7 +16,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
-
 pub use summary::{SourceSummary, Summary};
 pub use upkeep::{tidy_fully, whole_from};
 
@@ -25,8 +24,7 @@ use crate::ingest::Delivery;
 use crate::ingest::decode::{Stop, typed_rows};
 use crate::ingest::judge::Judge;
 use crate::pipeline::Pipeline;
-use crate::query::Progress;
-use crate::query::{Resources, Tables};
+use crate::query::{Progress, Resources, Tables};
 use crate::sink;
 use crate::state::{Head, Snapshot};
 use crate::time::{Clock, Time};

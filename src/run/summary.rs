@@ -1,10 +1,10 @@
 //! What a run did, with the fate of every row that it read.
 
-use crate::sink::Outcome;
 use std::fmt;
 
 use crate::ingest::Findings;
 use crate::pipeline::{Pipeline, View};
+use crate::sink::Outcome;
 use crate::state::{Snapshot, Tally};
 use crate::status::Hold;
 use crate::time::{Revision, Time};

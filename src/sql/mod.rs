@@ -28,10 +28,9 @@ use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use futures::StreamExt;
-
 pub use fallible::{Fallible, Guarded, faultless};
 pub use function::{Function, Half};
+use futures::StreamExt;
 pub use windows::{WindowCall, Windows, interval_span};
 
 use crate::columns::{self, positional, time_type};

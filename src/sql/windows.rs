@@ -17,8 +17,7 @@ use datafusion::sql::sqlparser::ast::{
 use serde::{Deserialize, Serialize};
 
 use super::Function;
-use crate::columns::map_times;
-use crate::columns::{micros, time_column, time_type};
+use crate::columns::{map_times, micros, time_column, time_type};
 use crate::time::{Span, Time};
 
 /// Each row is copied into every window that it is in.

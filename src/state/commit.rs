@@ -6,10 +6,9 @@ use std::collections::{BTreeSet, HashSet};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::delta;
 use super::schemas::System;
 use super::table::read_catalog;
-use super::{STATE, Snapshot, vacuum};
+use super::{STATE, Snapshot, delta, vacuum};
 use crate::error::{Error, Result};
 use crate::store::{DataFile, Objects, Transaction, log};
 use crate::time::{Clock, Revision, Time};

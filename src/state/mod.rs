@@ -15,6 +15,8 @@ mod tally;
 mod timeline;
 pub mod vacuum;
 
+use std::ops::Range;
+
 pub use commit::Head;
 pub use index::{Index, Probe, Shape};
 pub use journal::Journal;
@@ -24,8 +26,6 @@ pub use snapshot::{
 pub use table::{Table, TableShape};
 pub use tally::{AMOUNT_TYPE, Delays, Tally};
 pub use timeline::{Timeline, TimelineShape};
-
-use std::ops::Range;
 
 /// The first run of at least `fan_in` neighbours that is worth merging: one in which no member is
 /// much of the whole, so that a row is rewritten only a few times in its life.

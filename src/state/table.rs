@@ -10,8 +10,7 @@ use super::worth_merging;
 use crate::columns::{self, TEXT, chunks, text_column, value_bytes};
 use crate::error::{Error, Result};
 use crate::store::{DataFile, Layout, Objects, Reader, Transaction};
-use crate::time::Revision;
-use crate::time::{Period, Span};
+use crate::time::{Period, Revision, Span};
 
 /// In memory; a batch's rows become several files, which are encoded side by side.
 const FILE_BYTES: usize = 32 << 20;

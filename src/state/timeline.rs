@@ -10,13 +10,11 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::worth_merging;
-use crate::columns::keys;
-use crate::columns::{self, integer_column, keep, micros, row_count};
+use crate::columns::{self, integer_column, keep, keys, micros, row_count};
 use crate::error::Result;
 use crate::hash::Sorted;
 use crate::store::{DataFile, Layout, Objects, Pages, Reader, Transaction};
-use crate::time::Revision;
-use crate::time::{Period, Time};
+use crate::time::{Period, Revision, Time};
 
 const TINY_BYTES: u64 = 64 << 10;
 const FAN_IN: usize = 4;

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 
 use serde::Deserialize;
 
-use super::delta;
-use super::{Head, STATE, TABLES};
+use super::{Head, STATE, TABLES, delta};
 use crate::error::Result;
 use crate::store::{Transaction, log};
 use crate::time::{Clock, Revision, Span, Time};

@@ -7,10 +7,9 @@ mod metrics;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::Serialize;
-
 pub use hold::Hold;
 pub use metrics::Metric;
+use serde::Serialize;
 
 use crate::error::Result;
 use crate::pipeline::{Pipeline, View};

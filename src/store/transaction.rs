@@ -15,8 +15,7 @@ use super::encode::encode;
 use super::objects::RUNTIME;
 use super::{DataFile, Layout, Objects, block_on};
 use crate::error::{Error, Result};
-use crate::time::Period;
-use crate::time::{Revision, Time};
+use crate::time::{Period, Revision, Time};
 
 /// Encoded bytes that may wait for a slow store before writers pause.
 const IN_FLIGHT_BYTES: u32 = 64 << 20;

@@ -1,12 +1,11 @@
 //! Sinks, against a real PostgreSQL.
 
-use crate::support::minute;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
-use crate::support::Project;
 use crate::support::history::{History, paid_and_hourly};
 use crate::support::servers::{PASSWORD, Postgres, Running, free_port};
+use crate::support::{Project, minute};
 
 const SINKS: &str = "
     CREATE SINK rows FROM paid WITH (url = '${PG_URL}', table = 'paid');

@@ -10,8 +10,7 @@ use super::{Decoded, Sink, Stop, converter, locate};
 use crate::error::Result;
 use crate::ingest::convert::{Converted, plain_name};
 use crate::ingest::scan::{Cell, json};
-use crate::pipeline::Column;
-use crate::pipeline::Source;
+use crate::pipeline::{Column, Source};
 
 /// Says what is wrong with a record's text, whatever its syntax.
 pub type Faulty<'a> = dyn Fn(&str) -> Option<&'static str> + 'a;

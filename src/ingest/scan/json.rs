@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-use serde::de::IgnoredAny;
-use serde::de::{Deserializer, Visitor};
+use serde::de::{Deserializer, IgnoredAny, Visitor};
 
 use super::{Cell, find};
 

@@ -2,7 +2,8 @@
 //! time, so a hot key needs no more memory than a cold one.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::UInt32Array;
 use arrow::compute::{filter_record_batch, take, take_arrays};

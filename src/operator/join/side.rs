@@ -9,11 +9,9 @@ use arrow::compute::take;
 use arrow::datatypes::{DataType, SchemaRef};
 use hashbrown::HashSet;
 
-use crate::columns::keys;
-use crate::columns::{self, hashes, integer_column, integers, keep, micros, positional_schema, time_column};
+use crate::columns::{self, hashes, integer_column, integers, keep, keys, micros, positional_schema, time_column};
 use crate::error::Result;
-use crate::hash::row_ids;
-use crate::hash::{Hashes, Sorted, seek};
+use crate::hash::{Hashes, Sorted, row_ids, seek};
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind, key_columns, state, state_column};
 use crate::pipeline::{Join, Offsets, View};

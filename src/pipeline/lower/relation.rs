@@ -3,8 +3,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::FieldRef;
-use arrow::datatypes::{DataType, Schema, SchemaRef};
+use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use datafusion::logical_expr::Expr;
 
 use super::{Lowered, Lowering, without_hop};
