@@ -10,7 +10,8 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use bytes::Bytes;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{ScalarValue, internal_datafusion_err};
+use datafusion::common::stats::Precision;
+use datafusion::common::{ScalarValue, Statistics, internal_datafusion_err};
 use datafusion::datasource::TableType;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{
@@ -132,6 +133,9 @@ pub fn scan_of(
         return Ok(Arc::new(EmptyExec::new(datafusion::common::project_schema(schema, projection)?)));
     }
     progress.expect(groups.iter().flatten().map(|file| file.size).sum());
+    // A join must hold its smaller side in memory, so the planner has to know which that is.
+    let mut statistics = Statistics::new_unknown(schema);
+    statistics.num_rows = Precision::Inexact(groups.iter().flatten().map(|file| file.rows as usize).sum());
     let listed = groups
         .iter()
         .map(|group| {
@@ -143,6 +147,7 @@ pub fn scan_of(
     let source = ParquetSource::new(schema.clone()).with_parquet_file_reader_factory(readers);
     let config = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source))
         .with_file_groups(listed)
+        .with_statistics(statistics)
         .with_projection_indices(projection.cloned())?
         .with_limit(limit);
     Ok(DataSourceExec::from_data_source(config.build()))

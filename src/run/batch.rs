@@ -85,6 +85,7 @@ impl Run<'_> {
         let files: Vec<_> = accepted.iter().map(|accepted| accepted.delivery.ledger.len()).collect();
         drop(accepted);
         self.keep_up(&tx)?;
+        self.head.make_ready()?;
         tx.flush()?;
         laps.push(Instant::now());
         self.record(&tx, &tallies, &files, &before, &laps);

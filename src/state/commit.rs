@@ -84,10 +84,7 @@ impl Head {
             journal.spill(&tx, &table.shape())?;
             journal.table.tidy(&tx, &table.shape(), None)?;
         }
-        if !std::mem::replace(&mut self.server_checked, true) {
-            log::check_conditional_writes(&self.objects)?;
-        }
-        self.catch_up()?;
+        self.make_ready()?;
         tx.flush()?;
         delta::prepare(&tx, &self.snapshot, &mut next)?;
         tx.flush()?;
@@ -117,6 +114,14 @@ impl Head {
         let _ = self.objects.delete(&unused).and_then(|()| vacuum::after_commit(self));
         self.objects.trim_cache();
         Ok(())
+    }
+
+    /// What must come before a commit. Doing it again costs nothing.
+    pub fn make_ready(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.server_checked, true) {
+            log::check_conditional_writes(&self.objects)?;
+        }
+        self.catch_up()
     }
 
     /// Publishes what a crash after the newest commit left unpublished.

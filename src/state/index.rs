@@ -3,16 +3,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::directory::{self, Directory};
-use crate::columns::{self, CHUNK_ROWS, hashes, integers, keep, micros};
+use crate::columns::{self, hashes, integers, keep, micros};
 use crate::error::Result;
 use crate::hash::Sorted;
-use crate::store::{DataFile, Layout, Objects, Reader, Transaction};
+use crate::store::{DataFile, Layout, Objects, Reader, Rows, Transaction};
 use crate::time::{Period, Span, Time};
 
 const PART_ROWS: usize = 1 << 20;
@@ -86,17 +86,8 @@ impl Shape {
         let share = order.hashes.len().div_ceil(order.hashes.len().div_ceil(PART_ROWS).max(1)).max(1);
         let layout = Layout { page_rows: 1024, time: self.time, packed };
         let parts = order.hashes.par_chunks(share).zip(order.positions.par_chunks(share)).map(|(hashes, positions)| {
-            let batches = hashes.chunks(CHUNK_ROWS).zip(positions.chunks(CHUNK_ROWS)).map(|(hashes, positions)| {
-                let mut sorted = vec![Arc::new(UInt64Array::from(hashes.to_vec())) as ArrayRef];
-                sorted.extend(arrow::compute::take_arrays(
-                    payload,
-                    &arrow::array::UInt32Array::from(positions.to_vec()),
-                    None,
-                )?);
-                columns::batch(&self.schema, sorted)
-            });
-            let file =
-                tx.write(&self.folder, &batches.collect::<Result<Vec<_>>>()?, layout, &directory::build(hashes))?;
+            let rows = Rows::gathered(&self.schema, Some(hashes), payload, positions)?;
+            let file = tx.write(&self.folder, rows, layout, &directory::build(hashes))?;
             Ok(Part { file, least: hashes[0], greatest: hashes[hashes.len() - 1] })
         });
         parts.collect()

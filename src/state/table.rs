@@ -9,12 +9,14 @@ use serde::{Deserialize, Serialize};
 use super::worth_merging;
 use crate::columns::{self, TEXT, chunks, text_column, value_bytes};
 use crate::error::{Error, Result};
-use crate::store::{DataFile, Layout, Objects, Reader, Transaction};
+use crate::store::{DataFile, Layout, Objects, Reader, Rows, Transaction};
 use crate::time::{Period, Revision, Span};
 
 /// In memory; a batch's rows become several files, which are encoded side by side.
 const FILE_BYTES: usize = 32 << 20;
 const MERGED_BYTES: u64 = 16 << 20;
+/// A merge holds its rows in memory, and a counter or a constant takes next to no bytes in a file.
+const MERGED_VALUES: u64 = 4 << 20;
 const TINY_BYTES: u64 = 32 << 10;
 const FAN_IN: usize = 8;
 const RECENT_FILES: usize = 64;
@@ -52,7 +54,7 @@ impl TableShape {
         groups
             .par_iter()
             .filter(|group| !group.is_empty())
-            .map(|group| tx.write(&self.folder, group, layout, &[]))
+            .map(|group| tx.write(&self.folder, Rows::of(group), layout, &[]))
             .collect()
     }
 }
@@ -164,6 +166,9 @@ impl Table {
         };
         let run = worth_merging(&sizes, FAN_IN, |run| {
             sizes[run.clone()].iter().sum::<u64>() <= MERGED_BYTES
+                && self.recent[run.clone()].iter().map(|file| file.rows).sum::<u64>()
+                    * shape.schema.fields().len() as u64
+                    <= MERGED_VALUES
                 && unbroken(&self.recent[run.clone()])
                 && alike(&self.recent[run])
         });
@@ -217,7 +222,11 @@ fn write_catalog(tx: &Transaction, folder: &str, entries: &[DataFile]) -> Result
         &catalog_schema(),
         vec![text_column(entries.iter().map(|entry| serde_json::to_string(entry).ok()))],
     )?;
-    let file =
-        tx.write(&format!("{folder}/_catalog"), &[rows], Layout { page_rows: 8192, time: None, packed: false }, &[])?;
+    let file = tx.write(
+        &format!("{folder}/_catalog"),
+        Rows::of(&[rows]),
+        Layout { page_rows: 8192, time: None, packed: false },
+        &[],
+    )?;
     Ok(Some(DataFile { first: entries[0].first, times, ..file }))
 }

@@ -13,7 +13,7 @@ use super::worth_merging;
 use crate::columns::{self, integer_column, keep, keys, micros, row_count};
 use crate::error::Result;
 use crate::hash::Sorted;
-use crate::store::{DataFile, Layout, Objects, Pages, Reader, Transaction};
+use crate::store::{DataFile, Layout, Objects, Pages, Reader, Rows, Transaction};
 use crate::time::{Period, Revision, Time};
 
 const TINY_BYTES: u64 = 64 << 10;
@@ -147,10 +147,9 @@ impl Layer {
             let rows = columns::concat(batches[0].schema_ref(), batches)?;
             let order =
                 Sorted::new(&micros(rows.column(time)).iter().map(|time| time.abs_diff(i64::MIN)).collect::<Vec<_>>());
-            let sorted =
-                order.positions.chunks(columns::CHUNK_ROWS).map(|positions| columns::take(&rows, positions.to_vec()));
+            let sorted = Rows::gathered(rows.schema_ref(), None, rows.columns(), &order.positions)?;
             let layout = Layout { page_rows: 1024, time: Some(time), packed: true };
-            tx.write(&shape.folder, &sorted.collect::<Result<Vec<_>>>()?, layout, &[]).map(Some)
+            tx.write(&shape.folder, sorted, layout, &[]).map(Some)
         };
         let (rows, removals) = rayon::join(|| write(&content.rows, shape.time), || write(&content.removals, 0));
         Ok(Self { rows: rows?, removals: removals? })

@@ -3,11 +3,14 @@
 //! range of the file can be verified on its own.
 
 use std::collections::HashSet;
+use std::io;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, FieldRef, Fields, Schema};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::compute::take_arrays;
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
 use bytes::Bytes;
+use object_store::PutPayload;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::arrow::{ArrowWriter, add_encoded_arrow_schema_to_metadata};
 use parquet::basic::{Compression, Encoding};
@@ -16,11 +19,14 @@ use parquet::schema::types::ColumnPath;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::columns::{period_of, row_count, value_bytes};
+use crate::columns::{CHUNK_ROWS, batch, integers, period_of};
 use crate::error::Result;
 use crate::time::Period;
 
 pub(super) const BLOCK: usize = 4096;
+const PIECE_BYTES: usize = 64 * BLOCK;
+/// The writer holds a whole row group in memory.
+const GROUP_ROWS: usize = 1 << 17;
 const SAMPLE_ROWS: usize = 512;
 
 /// An immutable file, as a commit names it.
@@ -53,31 +59,103 @@ pub(super) fn block_checksum(block: &[u8]) -> [u8; 4] {
     (xxh3_64(block) as u32).to_le_bytes()
 }
 
-/// The file's entry and its content. `batches` share one schema and are not empty.
+/// The rows of one file: at least one, in batches of one schema.
+pub struct Rows<'a> {
+    /// Encodings are chosen by it.
+    sample: RecordBatch,
+    has_nulls: Vec<bool>,
+    batches: Box<dyn Iterator<Item = Result<RecordBatch>> + 'a>,
+}
+
+impl<'a> Rows<'a> {
+    pub fn of(batches: &'a [RecordBatch]) -> Self {
+        let sample = batches.iter().max_by_key(|rows| rows.num_rows()).unwrap_or(&batches[0]).clone();
+        let has_nulls = |column: usize| batches.iter().any(|rows| rows.column(column).logical_null_count() > 0);
+        let has_nulls = (0..sample.num_columns()).map(has_nulls).collect();
+        Self { sample, has_nulls, batches: Box::new(batches.iter().cloned().map(Ok)) }
+    }
+
+    /// The rows of `columns` at `positions`, after a first column of `hashes` if there are any. They
+    /// are gathered as they are written, so that they are never all in memory twice.
+    pub fn gathered(
+        schema: &'a SchemaRef,
+        hashes: Option<&'a [u64]>,
+        columns: &'a [ArrayRef],
+        positions: &'a [u32],
+    ) -> Result<Self> {
+        let gather = move |start: usize| {
+            let range = start..positions.len().min(start + CHUNK_ROWS);
+            let first = hashes.map(|hashes| Arc::new(UInt64Array::from(hashes[range.clone()].to_vec())) as ArrayRef);
+            let rest = take_arrays(columns, &UInt32Array::from(positions[range].to_vec()), None)?;
+            batch(schema, first.into_iter().chain(rest).collect())
+        };
+        let has_nulls = columns.iter().map(|column| column.logical_null_count() > 0);
+        let (sample, later) = (gather(0)?, (CHUNK_ROWS..positions.len()).step_by(CHUNK_ROWS).map(gather));
+        Ok(Self {
+            has_nulls: hashes.map(|_| false).into_iter().chain(has_nulls).collect(),
+            batches: Box::new([Ok(sample.clone())].into_iter().chain(later)),
+            sample,
+        })
+    }
+}
+
+/// A file in the making. Pieces of one size reuse each other's memory, which is dear when fresh.
+#[derive(Default)]
+struct Pieces(Vec<Vec<u8>>);
+
+impl Pieces {
+    fn extend(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            match self.0.last_mut().filter(|last| last.len() < PIECE_BYTES) {
+                Some(last) => {
+                    last.extend(bytes.split_off(..bytes.len().min(PIECE_BYTES - last.len())).unwrap_or_default())
+                }
+                None => self.0.push(Vec::with_capacity(PIECE_BYTES)),
+            }
+        }
+    }
+
+    /// Takes the last `length` bytes.
+    fn pop(&mut self, length: usize) -> Vec<u8> {
+        let mut taken = Vec::new();
+        while let Some(last) = self.0.last_mut().filter(|_| taken.len() < length) {
+            taken.splice(..0, last.drain(last.len().saturating_sub(length - taken.len())..));
+            self.0.pop_if(|last| last.is_empty());
+        }
+        taken
+    }
+}
+
+impl io::Write for Pieces {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.extend(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The file's entry and its content.
 pub(super) fn encode(
     path: String,
-    batches: &[RecordBatch],
+    rows: Rows<'_>,
     layout: Layout,
     attachment: &[u8],
-) -> Result<(DataFile, Bytes)> {
+) -> Result<(DataFile, PutPayload)> {
     // A column with no NULLs in this file needs no definition levels.
-    let has_nulls = |column: usize| batches.iter().any(|rows| rows.column(column).logical_null_count() > 0);
-    let fields = batches[0]
-        .schema_ref()
-        .fields()
-        .iter()
-        .enumerate()
-        .map(|(column, field)| field.as_ref().clone().with_nullable(has_nulls(column)));
+    let fields = rows.sample.schema_ref().fields().iter().zip(&rows.has_nulls);
+    let fields = fields.map(|(field, &has_nulls)| field.as_ref().clone().with_nullable(has_nulls));
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
 
     let mut properties = WriterProperties::builder()
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::None)
-        .set_max_row_group_row_count(None)
+        .set_max_row_group_row_count(Some(GROUP_ROWS))
         .set_data_page_row_count_limit(layout.page_rows)
         .set_write_batch_size(layout.page_rows.min(4096));
-    let largest = batches.iter().max_by_key(|rows| rows.num_rows()).unwrap_or(&batches[0]);
-    for (field, column) in schema.fields().iter().zip(largest.columns()) {
+    for (field, column) in schema.fields().iter().zip(rows.sample.columns()) {
         properties = choose_encoding(properties, ColumnPath::from(field.name().as_str()), column, layout);
     }
     if let Some(time) = layout.time {
@@ -87,46 +165,32 @@ pub(super) fn encode(
         );
     }
 
-    let rows = row_count(batches);
-    let expected = value_bytes(largest) / largest.num_rows().max(1) * rows / if layout.packed { 2 } else { 1 }
-        + attachment.len()
-        + rows;
     let mut properties = properties.build();
     add_encoded_arrow_schema_to_metadata(
         &Schema::new(schema.fields().iter().map(as_read).collect::<Fields>()),
         &mut properties,
     );
     let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(Vec::with_capacity(expected + BLOCK), schema.clone(), options)?;
-    for rows in batches {
+    let mut writer = ArrowWriter::try_new_with_options(Pieces::default(), schema.clone(), options)?;
+    let (mut count, mut times) = (0, None);
+    for rows in rows.batches {
+        let rows = rows?;
+        count += rows.num_rows() as u64;
+        times = layout.time.and_then(|time| period_of(rows.column(time))).into_iter().chain(times).reduce(Period::hull);
         writer.write(&RecordBatch::try_new(schema.clone(), rows.columns().to_vec())?)?;
     }
     let mut content = writer.into_inner()?;
 
     // Parquet's offsets count from the start of the file, so its footer can move.
-    let footer_length =
-        content[content.len() - 8..][..4].iter().rfold(0, |length, &byte| length << 8 | usize::from(byte));
-    let footer = content.split_off(content.len() - 8 - footer_length);
-    content.extend_from_slice(attachment);
-    let body = content.len();
-    let checksums: Vec<u8> = content.chunks(BLOCK).flat_map(block_checksum).collect();
-    content.extend(checksums);
-    content.extend(footer);
-
-    let times = layout
-        .time
-        .and_then(|time| batches.iter().filter_map(|rows| period_of(rows.column(time))).reduce(Period::hull));
-    let (size, checksum) = (content.len() as u64, xxh3_64(&content[body..]));
-    let file = DataFile {
-        path,
-        size,
-        body: body as u64,
-        checksum,
-        rows: rows as u64,
-        first: 0,
-        times: times.unwrap_or(Period::ALL),
-    };
-    Ok((file, content.into()))
+    let ending = content.pop(8);
+    let footer = content.pop(ending[..4].iter().rfold(0, |length, &byte| length << 8 | usize::from(byte)));
+    content.extend(attachment);
+    let checksums = content.0.iter().flat_map(|piece| piece.chunks(BLOCK)).flat_map(block_checksum);
+    let tail: Vec<u8> = checksums.chain(footer).chain(ending).collect();
+    let body: u64 = content.0.iter().map(|piece| piece.len() as u64).sum();
+    let (size, checksum) = (body + tail.len() as u64, xxh3_64(&tail));
+    let file = DataFile { path, size, body, checksum, rows: count, first: 0, times: times.unwrap_or(Period::ALL) };
+    Ok((file, content.0.into_iter().chain([tail]).map(Bytes::from).collect()))
 }
 
 /// A field as readers are told to take it. Delta has no durations, so those are integers.
@@ -166,9 +230,7 @@ fn choose_encoding(
             let properties = properties.set_column_dictionary_enabled(path.clone(), distinct * 10 <= values.len() * 9);
             if longer_than_ids { properties.set_column_compression(path, Compression::SNAPPY) } else { properties }
         }
-        DataType::Int64 if sample().any(|row| crate::columns::integers(column)[row].unsigned_abs() >> 60 > 0) => {
-            properties
-        }
+        DataType::Int64 if sample().any(|row| integers(column)[row].unsigned_abs() >> 60 > 0) => properties,
         DataType::Timestamp(..) => {
             pack(properties.set_column_statistics_enabled(path.clone(), EnabledStatistics::Chunk), path)
         }

@@ -12,7 +12,7 @@ mod transaction;
 
 pub use bucket::Bucket;
 pub use cache::CacheOptions;
-pub use encode::{DataFile, Layout};
+pub use encode::{DataFile, Layout, Rows};
 pub use objects::{Objects, block_on};
 pub use reader::{Pages, Reader};
 pub use transaction::Transaction;

@@ -170,21 +170,21 @@ impl Reader {
     pub fn pages(&self, time: &str) -> Result<Pages> {
         let metadata = self.metadata(PageIndexPolicy::Optional)?;
         let column = metadata.parquet_schema().columns().iter().position(|column| column.path().parts() == [time]);
-        let indexes = column.and_then(|column| {
-            Some((&metadata.metadata().column_index()?[0][column], &metadata.metadata().offset_index()?[0][column]))
-        });
-        let Some((ColumnIndexMetaData::INT64(bounds), offsets)) = indexes else {
-            return Err(damaged(&self.objects, &self.file, "has no page index"));
-        };
-        let start = |page: usize| {
-            offsets.page_locations().get(page).map_or(self.file.rows as usize, |page| page.first_row_index as usize)
-        };
-        let times = bounds
-            .min_values()
-            .iter()
-            .zip(bounds.max_values())
-            .map(|(&from, &to)| Period { from: Time(from), to: Time(to) });
-        let bounds = times.enumerate().map(|(page, times)| (times, start(page)..start(page + 1))).collect();
+        let (mut bounds, mut first) = (Vec::new(), 0);
+        for (group, rows) in metadata.metadata().row_groups().iter().map(|group| group.num_rows()).enumerate() {
+            let (times, offsets) = (metadata.metadata().column_index(), metadata.metadata().offset_index());
+            let indexes = column.and_then(|column| Some((&times?[group][column], &offsets?[group][column])));
+            let Some((ColumnIndexMetaData::INT64(times), offsets)) = indexes else {
+                return Err(damaged(&self.objects, &self.file, "has no page index"));
+            };
+            let start = |page: usize| {
+                (first + offsets.page_locations().get(page).map_or(rows, |page| page.first_row_index)) as usize
+            };
+            let times = times.min_values().iter().zip(times.max_values());
+            let times = times.map(|(&from, &to)| Period { from: Time(from), to: Time(to) });
+            bounds.extend(times.enumerate().map(|(page, times)| (times, start(page)..start(page + 1))));
+            first += rows;
+        }
         Ok(Pages { metadata, bounds })
     }
 

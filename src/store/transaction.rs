@@ -3,9 +3,8 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use arrow::array::RecordBatch;
 use bytes::Bytes;
-use object_store::PutMode;
+use object_store::{PutMode, PutPayload};
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use uuid::Uuid;
@@ -13,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::encode::encode;
 use super::objects::RUNTIME;
-use super::{DataFile, Layout, Objects, block_on};
+use super::{DataFile, Layout, Objects, Rows, block_on};
 use crate::error::{Error, Result};
 use crate::time::{Period, Revision, Time};
 
@@ -47,10 +46,10 @@ impl Transaction {
         }
     }
 
-    /// Starts writing `batches`, which hold at least one row. The file can be read after [`Self::flush`].
-    pub fn write(&self, folder: &str, batches: &[RecordBatch], layout: Layout, attachment: &[u8]) -> Result<DataFile> {
+    /// Starts writing a file, which can be read after [`Self::flush`].
+    pub fn write(&self, folder: &str, rows: Rows<'_>, layout: Layout, attachment: &[u8]) -> Result<DataFile> {
         let path = format!("{folder}/{}-{}.parquet", self.revision, Uuid::new_v4().simple());
-        let (file, content) = encode(path, batches, layout, attachment)?;
+        let (file, content) = encode(path, rows, layout, attachment)?;
         Ok(self.upload(file, content))
     }
 
@@ -58,22 +57,28 @@ impl Transaction {
     pub fn write_vector(&self, folder: &str, content: Bytes) -> (Uuid, DataFile) {
         let id = Uuid::from_u64_pair(self.revision.0, Uuid::new_v4().as_u64_pair().1);
         let (path, size, checksum) = (format!("{folder}/{VECTOR}{id}.bin"), content.len() as u64, xxh3_64(&content));
-        (id, self.upload(DataFile { path, size, body: 0, checksum, rows: 0, first: 0, times: Period::ALL }, content))
+        (
+            id,
+            self.upload(
+                DataFile { path, size, body: 0, checksum, rows: 0, first: 0, times: Period::ALL },
+                content.into(),
+            ),
+        )
     }
 
-    fn upload(&self, file: DataFile, content: Bytes) -> DataFile {
+    fn upload(&self, file: DataFile, content: PutPayload) -> DataFile {
         let path = file.path.clone();
 
         self.written.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
         let permit = block_on(self.room.clone().acquire_many_owned(file.size.min(IN_FLIGHT_BYTES.into()) as u32));
         let objects = self.objects.clone();
         if let Some(cache) = objects.cache.as_ref() {
-            cache.put(&path, [&content]);
+            cache.put(&path, &content);
         }
         let upload = RUNTIME.spawn(async move {
             let _permit = permit;
             objects
-                .put(&path, content.into(), PutMode::Overwrite)
+                .put(&path, content, PutMode::Overwrite)
                 .await
                 .map_err(Error::io(format!("write {}", objects.name(&path))))
         });

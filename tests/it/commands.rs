@@ -87,6 +87,13 @@ fn earlier_reports_can_be_read_by_revision_or_time() {
 }
 
 #[test]
+fn a_join_holds_its_smaller_side_in_memory_however_it_is_written() {
+    let project = Project::new(HOURLY);
+    land(&project, 10, &[(1, 0, 1), (2, 0, 1), (3, 0, 1), (3, 0, 2)]);
+    project.says(0, "query 'EXPLAIN SELECT n FROM e WHERE id IN (SELECT id FROM e_conflicts)'", &["RightSemi"]);
+}
+
+#[test]
 fn queries_only_read_and_are_exact() {
     let project = Project::new(HOURLY);
     land(&project, 10, &[(1, 0, 1), (2, 0, 2)]);

@@ -26,7 +26,8 @@ use crate::ingest::ledger::Position;
 use crate::json;
 use crate::pipeline::{Format, Source};
 
-const WHOLE_BYTES: u64 = 32 << 20;
+/// The largest local file, and the largest in a bucket, that is read whole.
+const WHOLE_BYTES: [u64; 2] = [1 << 20, 32 << 20];
 const TASK_ROWS: usize = 1 << 19;
 const TASK_BYTES: usize = 64 << 20;
 
@@ -40,8 +41,9 @@ pub enum Content {
 impl Content {
     /// With its checksum.
     fn load(file: &LandingFile) -> io::Result<(Self, u64)> {
-        let (mut reader, mut bytes) = (file.open()?, Vec::with_capacity(file.size.min(WHOLE_BYTES) as usize));
-        if file.size <= WHOLE_BYTES {
+        let whole = WHOLE_BYTES[usize::from(file.is_remote())];
+        let (mut reader, mut bytes) = (file.open()?, Vec::with_capacity(file.size.min(whole) as usize));
+        if file.size <= whole {
             reader.read_to_end(&mut bytes)?;
             let checksum = xxh3_64(&bytes);
             return Ok((Self::Memory(bytes.into()), checksum));

@@ -37,20 +37,19 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
     };
     let [left, right] = states.each_mut().map(|state| (&mut state.rows, (&mut state.waiting, &mut state.overdue)));
 
-    let store = |side: usize, index: &mut Index| layouts[side].store(feeder, index, &deltas[side]);
-    let write = || rayon::join(|| store(0, left.0), || store(1, right.0));
-    let pair = || -> Result<()> {
-        let kept = both(|side| fetch(side, deltas[1 - side].all(&layouts[1 - side], tx.seed)?.as_ref()))?;
-        let pair_all = |kind: Kind| -> Result<[Paired; 2]> {
-            let delta = [deltas[0].of(kind), deltas[1].of(kind)];
-            let paired = [0, 1].map(|side| Paired { delta: Flags::new(delta[side]), kept: Flags::new(&kept[side]) });
-            let pairing = Pairing { feeder, join, output: Some((changes, kind)) };
-            pairing.run([(delta[0], &paired[0].delta), (delta[1], &paired[1].delta)])?;
-            pairing.run([(delta[0], &paired[0].delta), (&kept[1], &paired[1].kept)])?;
-            pairing.run([(&kept[0], &paired[0].kept), (delta[1], &paired[1].delta)])?;
-            Ok(paired)
-        };
-        let (before, after) = (pair_all(Kind::Removed)?, pair_all(Kind::Added)?);
+    let kept = both(|side| fetch(side, deltas[1 - side].all(&layouts[1 - side], tx.seed)?.as_ref()))?;
+    let pair_all = |kind: Kind| -> Result<[Paired; 2]> {
+        let delta = [deltas[0].of(kind), deltas[1].of(kind)];
+        let paired = [0, 1].map(|side| Paired { delta: Flags::new(delta[side]), kept: Flags::new(&kept[side]) });
+        let pairing = Pairing { feeder, join, output: Some((changes, kind)) };
+        pairing.run([(delta[0], &paired[0].delta), (delta[1], &paired[1].delta)])?;
+        pairing.run([(delta[0], &paired[0].delta), (&kept[1], &paired[1].kept)])?;
+        pairing.run([(&kept[0], &paired[0].kept), (delta[1], &paired[1].delta)])?;
+        Ok(paired)
+    };
+    let (before, after) = (pair_all(Kind::Removed)?, pair_all(Kind::Added)?);
+
+    let follow_unmatched = || -> Result<()> {
         for (side, timelines) in [left.1, right.1].into_iter().enumerate().filter(|(side, _)| join.outer[*side]) {
             let has_kept_partner = |rows: &Keyed| {
                 let (partners, flags) = (fetch(1 - side, rows)?, Flags::new(rows));
@@ -66,6 +65,9 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
         }
         Ok(())
     };
-    let (paired, (left_stored, right_stored)) = rayon::join(pair, write);
-    paired.and(left_stored).and(right_stored)
+    // Following unmatched rows keeps only one core busy, so the writing waits for it.
+    let store = |side: usize, index: &mut Index| layouts[side].store(feeder, index, &deltas[side]);
+    let (followed, (left_stored, right_stored)) =
+        rayon::join(follow_unmatched, || rayon::join(|| store(0, left.0), || store(1, right.0)));
+    followed.and(left_stored).and(right_stored)
 }

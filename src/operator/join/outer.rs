@@ -53,7 +53,9 @@ impl Outer<'_> {
 
         let changed = |delta: &Keyed, paired: &Paired, crossed: &dyn Fn(usize) -> bool| {
             let kept = keep(&kept.rows, |row| crossed(row) && !steady[row] && stage(row) != state::FINAL)?;
-            columns::concat(&self.layout.schema, &[keep(&delta.rows, |row| !paired.delta.get(row))?, kept])
+            let both = [keep(&delta.rows, |row| !paired.delta.get(row))?, kept];
+            // Mostly one of them is empty, and the other then needs no copy.
+            columns::concat(&self.layout.schema, &Vec::from_iter(both.into_iter().filter(|rows| rows.num_rows() > 0)))
         };
         Ok((changed(&delta.removed, before, &gained)?, changed(&delta.added, after, &lost)?))
     }
@@ -84,23 +86,23 @@ impl Outer<'_> {
         self.emit(Kind::Removed, matched, marks.before)?;
         self.emit(Kind::Added, unmatched, marks.after)?;
 
+        let deadlines = micros(matched.column(shape.time));
         // Of the rows that the watermark passes, those that this batch has dealt with already.
-        let passed = |stage: i8| -> Result<HashSet<_>> {
-            let rows =
-                self.at_stage(&self.at_stage(matched, marks.before, &[stage])?, marks.after, &[stage + 1, stage + 2])?;
-            Ok(keys(&rows, shape.key).collect())
+        let passed = |stage: i8| -> HashSet<_> {
+            let is_passed = |due: i64| state_at(due, marks.before) == stage && state_at(due, marks.after) > stage;
+            keys(matched, shape.key).zip(deadlines).filter(|(_, due)| is_passed(**due)).map(|(key, _)| key).collect()
         };
         let without = |rows: &RecordBatch, gone: &HashSet<_>| {
             let stays: Vec<_> = keys(rows, shape.key).map(|key| !gone.contains(&key)).collect();
             keep(rows, |row| stays[row])
         };
         let follow = |timeline: &mut Timeline, stage: i8| {
-            let removals = shape.removals_of(&self.at_stage(matched, marks.before, &[stage])?)?;
+            let removals = keep(&shape.removals_of(matched)?, |row| state_at(deadlines[row], marks.before) == stage)?;
             timeline.change(tx, shape, &[removals], &[self.at_stage(unmatched, marks.after, &[stage])?])
         };
 
         if let Some(period) = Period::until(marks.before.settled, marks.after.settled) {
-            let gone = passed(state::ON_TIME)?;
+            let gone = passed(state::ON_TIME);
             overdue.read(&tx.objects, shape, period, |rows| {
                 self.emit(Kind::Finalized, &without(&rows, &gone)?, marks.after)
             })?;
@@ -108,7 +110,7 @@ impl Outer<'_> {
         overdue.expire(marks.after.settled);
         follow(overdue, state::ON_TIME)?;
         if let Some(period) = Period::until(marks.before.closed, marks.after.closed) {
-            let gone = passed(state::EARLY)?;
+            let gone = passed(state::EARLY);
             waiting.read(&tx.objects, shape, period, |rows| {
                 let rows = without(&rows, &gone)?;
                 self.emit(Kind::Added, &rows, marks.after)?;
