@@ -38,3 +38,7 @@ for name in names:
         assert table.column_names == expected.column_names, (reader, name, table.column_names)
         assert rows(table.cast(expected.schema)) == rows(expected), (reader, name, len(table), len(expected))
     print(f"{name}: {len(expected)} rows{', with deletion vectors' if has_vectors else ''}")
+
+# pyarrow's threads sometimes abort an interpreter that is shutting down.
+sys.stdout.flush()
+os._exit(0)
