@@ -117,7 +117,12 @@ impl Tables {
                     self.snapshot.sources[name].key.iter().map(|column| cast(ident(column), TEXT)).collect();
                 let key = if key.is_empty() { null(TEXT) } else { cast(concat_ws(lit(","), key), TEXT) };
                 (
-                    self.events(name, Events::Firsts, &Copies::find(self, name, false)?, &[Period::ALL])?,
+                    self.events(
+                        name,
+                        Events::Firsts,
+                        &Copies::find(self, name, Some(&[Period::ALL]))?,
+                        &[Period::ALL],
+                    )?,
                     vec![key, ident("_file"), ident("_row")],
                 )
             }

@@ -201,14 +201,12 @@ impl Attempt<'_> {
             found = earlier;
         }
         if !periods.is_empty() {
-            for name in
-                view.branches().filter(|branch| !branch.reads_view()).map(|branch| self.pipeline.name_of(branch.from))
-            {
-                if !remembered.copies.contains_key(name) {
-                    remembered.copies.insert(
-                        name.to_owned(),
-                        Copies::find(&tables, name, matches!(self.options.range, Range::All))?,
-                    );
+            for origin in view.branches().filter(|branch| !branch.reads_view()).map(|branch| branch.from) {
+                let name = self.pipeline.name_of(origin);
+                if remembered.copies.get(name).is_none_or(|copies| copies.is_partial) {
+                    let read = recompute::feeding(view, origin, &recompute::widened(view, &periods));
+                    let suspect = (!matches!(self.options.range, Range::All)).then_some(&read[..]);
+                    remembered.copies.insert(name.to_owned(), Copies::find(&tables, name, suspect)?);
                 }
             }
             let recomputation =

@@ -62,14 +62,20 @@ fn shifted(time: Expr, by: Span) -> Expr {
     Function::Shift(by).on(vec![time])
 }
 
+/// An unmatched row and the pair that replaces it are corrected together, wherever each is due.
+pub fn widened(view: &View, asked: &[Period]) -> Vec<Period> {
+    let around = Offsets::new(-view.entanglement(), view.entanglement());
+    coalesce(asked.iter().map(|period| around.spread(*period)).collect())
+}
+
+/// When the rows of `origin` are due that bear on results due in `periods`.
+pub fn feeding(view: &View, origin: Origin, periods: &[Period]) -> Vec<Period> {
+    coalesce(periods.iter().map(|period| view.depends_on(origin).spread(*period)).collect())
+}
+
 impl Recomputation<'_> {
     fn seed(&self) -> u64 {
         self.tables.snapshot.seed
-    }
-
-    /// When the rows of `origin` are due that bear on results due in `periods`.
-    fn feeding(&self, origin: Origin, periods: &[Period]) -> Vec<Period> {
-        coalesce(periods.iter().map(|period| self.view.depends_on(origin).spread(*period)).collect())
     }
 
     /// One input's rows, as far as they bear on `periods`. `None` if it has none of the kind.
@@ -78,7 +84,7 @@ impl Recomputation<'_> {
         for branch in
             self.view.inputs[side].branches.iter().filter(|branch| which == Events::Firsts || !branch.reads_view())
         {
-            let (name, periods) = (self.pipeline.name_of(branch.from), self.feeding(branch.from, periods));
+            let (name, periods) = (self.pipeline.name_of(branch.from), feeding(self.view, branch.from, periods));
             let rows = match branch.from {
                 Origin::View(_) => self.tables.view_rows(name, &periods)?,
                 Origin::Source(_) if which == Events::TooLate => self
@@ -97,7 +103,7 @@ impl Recomputation<'_> {
     fn input_bytes(&self, periods: &[Period]) -> Result<u64> {
         let (objects, snapshot) = (&self.tables.objects, &self.tables.snapshot);
         let each = self.view.branches().map(|branch| {
-            let (name, periods) = (self.pipeline.name_of(branch.from), self.feeding(branch.from, periods));
+            let (name, periods) = (self.pipeline.name_of(branch.from), feeding(self.view, branch.from, periods));
             if branch.reads_view() {
                 snapshot.views[name].results.current_bytes(objects, &periods)
             } else {
@@ -110,9 +116,7 @@ impl Recomputation<'_> {
     pub fn compare(&self, asked: &[Period]) -> Result<Found> {
         let (view, tables) = (self.view, self.tables);
         let state = &tables.snapshot.views[&view.name];
-        // An unmatched row and the pair that replaces it are corrected together, wherever each is due.
-        let around = Offsets::new(-view.entanglement(), view.entanglement());
-        let periods = coalesce(asked.iter().map(|period| around.spread(*period)).collect());
+        let periods = widened(view, asked);
         let (schema, key) = (ViewTables::new(&view.name, state).rows, view.schema.fields().len());
         let streamed_bytes = EXPANSION * state.results.current_bytes(&tables.objects, &periods)?;
         let [streamed, recomputed] = [(); 2].map(|()| Partitioned::new(streamed_bytes, tables.resources.memory / 8));
@@ -271,7 +275,7 @@ impl Recomputation<'_> {
             let name = self.pipeline.name_of(origin);
             let source = &self.tables.snapshot.sources[name];
             let (periods, shape) =
-                (self.feeding(origin, periods), crate::state::schemas::SourceTables::new(name, source).conflicts);
+                (feeding(self.view, origin, periods), crate::state::schemas::SourceTables::new(name, source).conflicts);
             let conflicts = || {
                 Ok::<_, crate::error::Error>(
                     self.tables

@@ -101,8 +101,12 @@ impl Run<'_> {
         let name = self.pipeline.name_of(origin);
         let (plan, schema) = match origin {
             Origin::Source(_) => {
-                let events =
-                    tables.events(name, Events::Firsts, &Copies::find(tables, name, false)?, &[Period::ALL])?;
+                let events = tables.events(
+                    name,
+                    Events::Firsts,
+                    &Copies::find(tables, name, Some(&[Period::ALL]))?,
+                    &[Period::ALL],
+                )?;
                 (events, SourceTables::new(name, &self.next.sources[name]).log.schema)
             }
             Origin::View(_) => {
