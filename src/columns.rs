@@ -113,6 +113,16 @@ pub fn keep(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<Recor
     Ok(filter_record_batch(rows, &mask(rows.num_rows(), test))?)
 }
 
+/// As [`keep`], but where the rows that pass lie in long runs, those are not copied.
+pub fn keep_runs(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<Vec<RecordBatch>> {
+    const LEAST_MEAN_RUN: usize = 512;
+    let mask = mask(rows.num_rows(), test);
+    Ok(match mask.values().set_slices().nth(rows.num_rows() / LEAST_MEAN_RUN + 1) {
+        None => mask.values().set_slices().map(|(start, end)| rows.slice(start, end - start)).collect(),
+        Some(_) => vec![filter_record_batch(rows, &mask)?],
+    })
+}
+
 pub fn take(rows: &RecordBatch, positions: impl Into<UInt32Array>) -> Result<RecordBatch> {
     Ok(take_record_batch(rows, &positions.into())?)
 }

@@ -7,7 +7,6 @@ use arrow::compute::cast;
 use arrow::datatypes::{
     DataType, Decimal128Type, Float64Type, Int32Type, Int64Type, TimeUnit, TimestampMicrosecondType,
 };
-use rayon::prelude::*;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
 use crate::columns::display;
@@ -118,103 +117,4 @@ pub fn result_key((high, low): (i64, i64)) -> String {
 /// What a join's results know input rows by, from the two halves of their keys.
 pub fn row_ids(key: &[ArrayRef]) -> Result<ArrayRef> {
     Ok(arrow::compute::kernels::numeric::add_wrapping(&key[0], &key[1])?)
-}
-
-/// Hashes in ascending order, each with the position it had. Equal hashes keep their order.
-#[derive(Default)]
-pub struct Sorted {
-    pub hashes: Vec<u64>,
-    pub positions: Vec<u32>,
-}
-
-impl Sorted {
-    /// Hashes are spread evenly, so two counting passes leave almost nothing to compare.
-    pub fn new(unsorted: &[u64]) -> Self {
-        let mut sorted = Self { hashes: vec![0; unsorted.len()], positions: vec![0; unsorted.len()] };
-        let buckets = (unsorted.len() / 8192).clamp(1, 1024);
-        let ends = distribute(unsorted, 0.., buckets, &mut sorted.hashes, &mut sorted.positions);
-        let (mut hashes, mut positions, mut start) = (&mut sorted.hashes[..], &mut sorted.positions[..], 0);
-        let mut pieces = Vec::with_capacity(buckets);
-        for end in ends {
-            let length = (end - std::mem::replace(&mut start, end)) as usize;
-            pieces.extend(hashes.split_off_mut(..length).zip(positions.split_off_mut(..length)));
-        }
-        pieces.into_par_iter().for_each(|(hashes, positions)| sort_bucket(hashes, positions));
-        sorted
-    }
-}
-
-/// Deals `hashes` into equal ranges between their least and greatest, and gives where each range ends.
-fn distribute(
-    hashes: &[u64],
-    positions: impl Iterator<Item = u32>,
-    buckets: usize,
-    to: &mut [u64],
-    to_positions: &mut [u32],
-) -> Vec<u32> {
-    let (least, greatest) =
-        hashes.iter().fold((u64::MAX, 0), |(least, greatest), &hash| (least.min(hash), greatest.max(hash)));
-    let scale = Scale::new(least.min(greatest), greatest, buckets as u64);
-    let mut next = vec![0u32; buckets];
-    hashes.iter().for_each(|&hash| next[scale.of(hash) as usize] += 1);
-    let mut total = 0;
-    next.iter_mut().for_each(|count| total += std::mem::replace(count, total));
-    for (&hash, position) in hashes.iter().zip(positions) {
-        let slot = &mut next[scale.of(hash) as usize];
-        (to[*slot as usize], to_positions[*slot as usize]) = (hash, position);
-        *slot += 1;
-    }
-    next
-}
-
-fn sort_bucket(hashes: &mut [u64], positions: &mut [u32]) {
-    let (from, from_positions) = (hashes.to_vec(), positions.to_vec());
-    distribute(&from, from_positions.into_iter(), from.len().max(1) * 2, hashes, positions);
-    let mut moves = 0;
-    for next in 1..hashes.len() {
-        let (hash, position, mut at) = (hashes[next], positions[next], next);
-        while at > 0 && hashes[at - 1] > hash {
-            (hashes[at], positions[at]) = (hashes[at - 1], positions[at - 1]);
-            at -= 1;
-        }
-        (hashes[at], positions[at]) = (hash, position);
-        moves += next - at;
-        // Two hot keys in one range would make insertion quadratic.
-        if moves > 8 * hashes.len() {
-            let mut pairs: Vec<_> = hashes.iter().copied().zip(positions.iter().copied()).collect();
-            pairs.sort_unstable();
-            pairs.into_iter().enumerate().for_each(|(at, pair)| (hashes[at], positions[at]) = pair);
-            return;
-        }
-    }
-}
-
-/// Maps a range of hashes evenly, and in order, onto `0..slots`.
-#[derive(Clone, Copy)]
-pub struct Scale {
-    least: u64,
-    factor: u64,
-}
-
-impl Scale {
-    pub fn new(least: u64, greatest: u64, slots: u64) -> Self {
-        let factor = (u128::from(slots) << 64) / (u128::from(greatest - least) + 1);
-        Self { least, factor: u64::try_from(factor).unwrap_or(u64::MAX) }
-    }
-
-    #[inline]
-    pub fn of(self, hash: u64) -> u64 {
-        ((u128::from(hash - self.least) * u128::from(self.factor)) >> 64) as u64
-    }
-}
-
-/// The first position at or after `from` whose hash is not below `hash`; quick when it is near.
-#[inline]
-pub fn seek(sorted: &[u64], from: usize, hash: u64) -> usize {
-    let (mut start, mut step) = (from, 4);
-    while start + step < sorted.len() && sorted[start + step] < hash {
-        start += step;
-        step *= 2;
-    }
-    start + sorted[start..sorted.len().min(start + step)].partition_point(|&other| other < hash)
 }

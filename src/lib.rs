@@ -46,6 +46,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod chunked;
 #[cfg(feature = "cluster")]
 pub mod cluster;
 mod columns;
@@ -60,6 +61,7 @@ mod query;
 mod reconcile;
 mod run;
 mod sink;
+mod sorted;
 mod spool;
 mod sql;
 mod state;

@@ -7,8 +7,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::AsArray;
-use arrow::compute::cast;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -26,7 +24,6 @@ use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::codec::garbled;
-use crate::columns::{self, TEXT, text_column};
 use crate::query::{Files, scan_of};
 use crate::state::Columns;
 use crate::store::{CacheOptions, DataFile, Objects};
@@ -71,16 +68,12 @@ impl TableProvider for RemoteFiles {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let groups = self.0.groups(filters, state.config().target_partitions())?;
-        let schema = columns::schema([("file", TEXT)]);
-        let listed = groups.iter().map(|files| {
-            let entries = text_column(files.iter().map(|file| serde_json::to_string(file).ok()));
-            Ok(vec![columns::batch(&schema, vec![entries])?])
-        });
+        let listed = groups.iter().map(|files| Ok(vec![DataFile::list(files)?]));
         let mut listed = listed.collect::<Result<Vec<_>>>()?;
         listed.resize(listed.len().max(1), Vec::new());
         let columns = Columns::of(&*project_schema(&self.0.schema, projection)?);
         let wanted = Wanted { store: self.0.objects.location(), columns, limit };
-        Ok(Arc::new(RemoteScan::new(wanted, MemorySourceConfig::try_new_exec(&listed, schema, None)?)))
+        Ok(Arc::new(RemoteScan::new(wanted, MemorySourceConfig::try_new_exec(&listed, DataFile::list_schema(), None)?)))
     }
 }
 
@@ -144,9 +137,7 @@ impl ExecutionPlan for RemoteScan {
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (objects, schema, limit) = (open(&self.wanted.store)?, self.schema(), self.wanted.limit);
         let scans = self.files.execute(partition, context.clone())?.map(move |listed| {
-            let entries = cast(listed?.column(0), &TEXT)?;
-            let files = entries.as_string_view().iter().flatten().map(serde_json::from_str::<DataFile>);
-            let files = files.collect::<Result<_, _>>().map_err(garbled)?;
+            let files = DataFile::listed_in(&listed?).ok_or_else(|| garbled("its list of files"))?;
             scan_of(&objects, &schema, vec![files], None, limit, Arc::default())?.execute(0, context.clone())
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), scans.try_flatten())))

@@ -39,9 +39,10 @@ impl Delivery {
 
     /// `number` gives the number in its file of each of the piece's rows.
     pub fn add(&mut self, file: &str, piece: Piece, number: impl Fn(i64) -> i64) -> Result<()> {
-        let mut rejected = piece.rejects.iter().map(|reject| reject.row).peekable();
-        let mut numbers = Vec::with_capacity(piece.valid.num_rows());
-        numbers.extend((0..piece.read as i64).filter(|row| rejected.next_if_eq(row).is_none()).map(&number));
+        let (mut numbers, mut next) = (Vec::with_capacity(piece.valid.num_rows()), 0);
+        for rejected in piece.rejects.iter().map(|reject| reject.row).chain([piece.read as i64]) {
+            numbers.extend((std::mem::replace(&mut next, rejected + 1)..rejected).map(&number));
+        }
         self.read += piece.read as i64;
         self.rejects.extend(
             piece.rejects.into_iter().map(|reject| (file.to_owned(), Reject { row: number(reject.row), ..reject })),

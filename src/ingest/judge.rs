@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, Scalar, new_null_array};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{cast, filter_record_batch, is_not_null};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Int64Type};
 use hashbrown::HashMap;
 
 use super::convert::{Converter, plain_name};
 use super::decode::Decoded;
 use super::scan::Cell;
-use crate::columns::{self, TEXT, display, integers, micros};
+use crate::columns::{self, TEXT, display, micros};
 use crate::error::Result;
 use crate::hash::Hashes;
 use crate::pipeline::{Column, Source};
@@ -157,8 +157,11 @@ impl Judge<'_> {
             from: source.max_age.map_or(Time::MIN, |age| reference - age).max(PLAUSIBLE.from),
             to: (reference + source.max_future).min(PLAUSIBLE.to),
         };
-        let by_clock = allowed(self.clock);
-        for (row, &time) in micros(&values[source.time]).iter().enumerate() {
+        let (by_clock, times) = (allowed(self.clock), micros(&values[source.time]));
+        if received.is_none() && times.iter().all(|&time| by_clock.contains(Time(time))) {
+            return;
+        }
+        for (row, &time) in times.iter().enumerate() {
             let (time, received) = (
                 Time(time),
                 received.filter(|received| received.is_valid(row)).map(|received| Time(micros(received)[row])),
@@ -199,13 +202,7 @@ impl Judge<'_> {
             return Ok(columns::period_of(times).map(|times| (String::new(), times.to)).into_iter().collect());
         };
         let best = match keys.data_type().is_integer() {
-            true => {
-                let keys = cast(keys, &DataType::Int64)?;
-                newest(
-                    integers(&keys).iter().enumerate().map(|(row, key)| keys.is_valid(row).then_some(*key)),
-                    micros(times),
-                )
-            }
+            true => newest(cast(keys, &DataType::Int64)?.as_primitive::<Int64Type>().iter(), micros(times)),
             false => newest(cast(keys, &TEXT)?.as_string_view().iter(), micros(times)),
         };
         Ok(best.into_iter().filter_map(|row| Some((display(keys, row)?, Time(micros(times)[row])))).collect())

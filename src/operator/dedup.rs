@@ -1,16 +1,18 @@
 //! Tells new events from copies and conflicts. The first row with a key wins. Equal hash and
 //! fingerprint is a copy; equal hash alone is settled by the real keys, from the event log.
 
-use arrow::array::{ArrayRef, RecordBatch};
+use crate::chunked::Chunked;
+use arrow::array::RecordBatch;
 use arrow::datatypes::DataType::{Int64, UInt64};
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
 use crate::columns::{self, display, hashes, integer_column, integers, text_column};
 use crate::error::Result;
-use crate::hash::{Hashes, Sorted, seek};
+use crate::hash::Hashes;
 use crate::ingest::judge::identify;
 use crate::pipeline::Source;
+use crate::sorted::{Sorted, seek};
 use crate::state::schemas::{SEQUENCE, SourceTables};
 use crate::state::{Probe, STATE, Shape, SourceState, folder};
 use crate::store::Transaction;
@@ -36,7 +38,7 @@ pub struct Deduplicated {
     pub conflicts: Vec<RecordBatch>,
     /// The index's new segment.
     pub order: Sorted,
-    pub payload: Vec<ArrayRef>,
+    pub payload: Chunked,
 }
 
 /// An id that the index holds, and where rows with its hash start in the batch's order.
@@ -61,9 +63,11 @@ pub fn deduplicate(
     rows: &[RecordBatch],
     ids: Vec<Hashes>,
 ) -> Result<Deduplicated> {
-    let (key_hashes, fingerprints): (Vec<_>, Vec<_>) = ids.into_iter().map(|ids| (ids.high, ids.low)).unzip();
-    let joined = |pieces: Vec<Vec<u64>>| pieces.concat();
-    let (mut order, mut fingerprints) = rayon::join(|| Sorted::new(&joined(key_hashes)), || joined(fingerprints));
+    let (mut order, mut fingerprints) = rayon::join(
+        || Sorted::of(ids.iter().map(|ids| ids.high.as_slice())),
+        || ids.iter().map(|ids| ids.low.as_slice()).collect::<Vec<_>>().concat(),
+    );
+    drop(ids);
     let found = state.ids.probe(
         &tx.objects,
         &shape(&source.name, Span::ZERO).schema,
@@ -97,18 +101,12 @@ pub fn deduplicate(
     for (row, id) in renewed {
         (indexed[row], fingerprints[row], numbers[row]) = (true, id.fingerprint, id.number);
     }
-    let mut kept = 0;
-    for at in 0..order.hashes.len() {
-        (order.hashes[kept], order.positions[kept]) = (order.hashes[at], order.positions[at]);
-        kept += usize::from(indexed[order.positions[at] as usize]);
-    }
-    order.hashes.truncate(kept);
-    order.positions.truncate(kept);
+    order.retain(|row| indexed[row]);
     let payload = vec![
         integer_column(fingerprints.into_iter().map(u64::cast_signed).collect::<Vec<_>>()),
         integer_column(numbers),
     ];
-    Ok(Deduplicated { accepted, conflicts, order, payload })
+    Ok(Deduplicated { accepted, conflicts, order, payload: Chunked::of(columns::unnamed(payload)?) })
 }
 
 fn remembered_in<'a>(found: &'a RecordBatch, sorted: &'a [u64]) -> impl Iterator<Item = Remembered> + 'a {

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::changes::{Changes, Kind, state, state_column};
 use super::{Advance, Context};
-use crate::columns::{self, integers, keep, micros};
+use crate::columns::{self, integers, keep_runs, micros};
 use crate::error::Result;
 use crate::pipeline::{Branch, Failure, Operator, Origin, View};
 use crate::time::{Span, Time};
@@ -75,7 +75,7 @@ impl<'a> Feeder<'a> {
                 let (rows, mut failures) =
                     (self.starting_columns(branch, &rows?, kind == Kind::Removed && origin_kind != kind)?, Vec::new());
                 branch.steps.apply(rows, self.context.tx.seed, &mut failures, &mut |rows| {
-                    add(&mut accumulator, self.admit(input, branch, rows)?)
+                    self.admit(input, branch, rows)?.into_iter().try_for_each(|rows| add(&mut accumulator, rows))
                 })?;
                 self.report(Some(branch.from), origin_kind, failures);
                 Ok(Some(accumulator))
@@ -110,10 +110,10 @@ impl<'a> Feeder<'a> {
 
     /// Without the rows whose results were final before the batch. From a view those can only be
     /// corrections, and reconcile recomputes what they touch.
-    fn admit(&self, side: usize, branch: &Branch, rows: RecordBatch) -> Result<RecordBatch> {
+    fn admit(&self, side: usize, branch: &Branch, rows: RecordBatch) -> Result<Vec<RecordBatch>> {
         let input = &self.view.inputs[side];
         let earliest = match (branch.from, &self.view.operator) {
-            (Origin::View(_), Operator::Map) => return Ok(rows),
+            (Origin::View(_), Operator::Map) => return Ok(vec![rows]),
             (Origin::View(_), _) => {
                 self.marks.before.settled - self.view.join().map_or(Span::ZERO, |join| join.wait(side))
             }
@@ -122,7 +122,7 @@ impl<'a> Feeder<'a> {
         let column = rows.column(input.time);
         let times = micros(column);
         if times.iter().fold(i64::MAX, |least, &time| least.min(time)) >= earliest.0 {
-            return Ok(rows);
+            return Ok(vec![rows]);
         }
         let is_refused = |row: usize| Time(times[row]) < earliest && column.is_valid(row);
         if let Origin::Source(source) = branch.from {
@@ -131,7 +131,7 @@ impl<'a> Feeder<'a> {
                 (0..rows.num_rows()).filter(|&row| is_refused(row)).map(|row| (source, numbers[row])).collect();
             self.set_aside.lock().unwrap_or_else(PoisonError::into_inner).too_late.extend(refused);
         }
-        keep(&rows, |row| !is_refused(row))
+        keep_runs(&rows, |row| !is_refused(row))
     }
 
     /// A row is listed when it is added, unless only its state has changed.

@@ -11,6 +11,8 @@ mod window;
 
 pub use feeder::{Feeder, Flow, SetAside};
 
+use rayon::prelude::*;
+
 use self::changes::{Changes, Kind};
 use crate::error::Result;
 use crate::pipeline::{Operator, Pipeline, View};
@@ -71,5 +73,5 @@ pub fn indexes<'a>(view: &View, state: &'a mut OperatorState) -> Vec<(&'static s
 
 /// Does the merge work that an operator's new rows have paid for.
 pub fn merge(tx: &Transaction, view: &View, state: &mut OperatorState) -> Result<()> {
-    indexes(view, state).into_iter().try_for_each(|(_, index, shape)| index.merge(tx, &shape))
+    indexes(view, state).into_par_iter().try_for_each(|(_, index, shape)| index.merge(tx, &shape))
 }

@@ -7,7 +7,7 @@ use datafusion::functions::string::expr_fn::concat_ws;
 use datafusion::logical_expr::{Expr, cast, ident, lit};
 
 use super::tables::{Plan, of};
-use super::{Copies, Tables};
+use super::{Copies, Suspects, Tables};
 use crate::columns::{TEXT, positional};
 use crate::error::Result;
 use crate::operator::changes::state;
@@ -120,7 +120,7 @@ impl Tables {
                     self.events(
                         name,
                         Events::Firsts,
-                        &Copies::find(self, name, Some(&[Period::ALL]))?,
+                        &Copies::find(self, name, Suspects::Within(&[Period::ALL]))?,
                         &[Period::ALL],
                     )?,
                     vec![key, ident("_file"), ident("_row")],

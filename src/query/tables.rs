@@ -17,9 +17,7 @@ use super::inputs::{time_literal, within};
 use crate::columns::{self, integers};
 use crate::error::Result;
 use crate::operator::results::REASONS;
-use crate::sql::{
-    Function, {self},
-};
+use crate::sql::{self, Function};
 use crate::state::schemas::{DUE, KEY, REASON, SourceTables, System, ViewTables};
 use crate::state::{Results, Snapshot, Table, TableShape, TimelineShape, ViewState, schemas};
 use crate::store::{DataFile, Objects};

@@ -19,7 +19,7 @@ use crate::operator::changes::Kind;
 use crate::operator::results::Occasion;
 use crate::operator::{Context, Flow};
 use crate::pipeline::{Origin, Pipeline, View};
-use crate::query::{Copies, Progress, Resources, Tables};
+use crate::query::{Copies, Progress, Resources, Suspects, Tables};
 use crate::run::{side_tables, views};
 use crate::state::schemas::System;
 use crate::state::{Head, Snapshot};
@@ -205,8 +205,9 @@ impl Attempt<'_> {
                 let name = self.pipeline.name_of(origin);
                 if remembered.copies.get(name).is_none_or(|copies| copies.is_partial) {
                     let read = recompute::feeding(view, origin, &recompute::widened(view, &periods));
-                    let suspect = (!matches!(self.options.range, Range::All)).then_some(&read[..]);
-                    remembered.copies.insert(name.to_owned(), Copies::find(&tables, name, suspect)?);
+                    let suspects =
+                        if matches!(self.options.range, Range::All) { Suspects::All } else { Suspects::Within(&read) };
+                    remembered.copies.insert(name.to_owned(), Copies::find(&tables, name, suspects)?);
                 }
             }
             let recomputation =

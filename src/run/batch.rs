@@ -1,6 +1,7 @@
 //! One micro-batch, from delivered rows to a commit: dedup, then the views beside the writing of the
 //! event logs, then the side tables and the accounts.
 
+use crate::chunked::Chunked;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,10 +13,10 @@ use serde_json::json;
 use super::{Run, side_tables, views};
 use crate::columns::{self, integer_column, time_column};
 use crate::error::Result;
-use crate::hash::Sorted;
 use crate::ingest::Delivery;
 use crate::operator::{Context, Flow, SetAside, dedup, watermark};
 use crate::pipeline::{Origin, Pipeline};
+use crate::sorted::Sorted;
 use crate::state::schemas::{SourceTables, System};
 use crate::state::{Delays, Snapshot, SourceState, Tally};
 use crate::store::Transaction;
@@ -35,7 +36,7 @@ pub struct Accepted {
 }
 
 /// The ids that a batch adds to a source's index.
-type NewIds = Option<(Sorted, Vec<arrow::array::ArrayRef>)>;
+type NewIds = Option<(Sorted, Chunked)>;
 
 impl Run<'_> {
     /// `started` is when the reading of `deliveries` began.
@@ -85,6 +86,7 @@ impl Run<'_> {
         let files: Vec<_> = accepted.iter().map(|accepted| accepted.delivery.ledger.len()).collect();
         drop(accepted);
         self.keep_up(&tx)?;
+        // The commit would do both, but only after the batch has recorded its requests and times.
         self.head.make_ready()?;
         tx.flush()?;
         laps.push(Instant::now());
@@ -234,7 +236,7 @@ fn store(
     let source = &pipeline.sources[index];
     let log = SourceTables::new(&source.name, &state).log;
     let add_ids = || {
-        let Some((order, payload)) = ids else { return Ok(()) };
+        let Some((mut order, payload)) = ids else { return Ok(()) };
         // A too-late id is kept as if its event were as new as the watermark.
         let times = accepted
             .events
@@ -242,7 +244,8 @@ fn store(
             .chain(&accepted.conflicts)
             .filter_map(|rows| columns::period_of(rows.column(source.time)));
         let expires = times.map(|times| times.to).chain(accepted.watermark).max().unwrap_or(Time::MIN);
-        state.ids.add(tx, &dedup::shape(&source.name, Span::ZERO), &order, &payload, expires)
+        let shape = dedup::shape(&source.name, Span::ZERO);
+        state.ids.add(tx, &shape, &shape.ordered(&mut order, payload), expires)
     };
     let (logged, indexed) = rayon::join(|| state.log.append(tx, &log, &accepted.events), add_ids);
     logged.and(indexed).map(|()| state)

@@ -15,7 +15,7 @@ use crate::operator::changes::{Changes, Comparison, Fate};
 use crate::operator::results::{Occasion, Versions};
 use crate::operator::{Advance, Context, Flow};
 use crate::pipeline::{Origin, View};
-use crate::query::{Copies, Events, Progress, Tables};
+use crate::query::{Copies, Events, Progress, Suspects, Tables};
 use crate::spool::Partitioned;
 use crate::state::schemas::{SourceTables, ViewTables};
 use crate::state::{Columns, Results, ViewState};
@@ -104,7 +104,7 @@ impl Run<'_> {
                 let events = tables.events(
                     name,
                     Events::Firsts,
-                    &Copies::find(tables, name, Some(&[Period::ALL]))?,
+                    &Copies::find(tables, name, Suspects::Within(&[Period::ALL]))?,
                     &[Period::ALL],
                 )?;
                 (events, SourceTables::new(name, &self.next.sources[name]).log.schema)

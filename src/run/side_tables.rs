@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use arrow::array::{Array, AsArray, RecordBatch, new_null_array};
 use arrow::datatypes::{DataType, Decimal128Type, DecimalType};
 use hashbrown::HashMap;
+use rayon::prelude::*;
 
 use super::Run;
 use super::batch::Accepted;
@@ -203,34 +204,43 @@ fn tally(source: &Source, accepted: &Accepted, refused: impl Iterator<Item = usi
         tally.rows_read -= 1;
     }
 
+    let mut is_refused = vec![false; events];
+    refused.for_each(|event| is_refused[event] = true);
+    let mut rest = is_refused.as_slice();
+    let batches = accepted.events.iter().map(|rows| (rows, rest.split_off(..rows.num_rows()).unwrap_or_default()));
+    let timings = batches.collect::<Vec<_>>().into_par_iter();
+    let timings = timings.map(|(rows, is_refused)| timing(source, rows, is_refused, accepted.watermark, clock));
+    timings.collect::<Result<Vec<_>>>()?.iter().for_each(|timing| tally.add(timing));
+    Ok(tally)
+}
+
+/// How late some events were, and their amounts by that.
+fn timing(
+    source: &Source,
+    rows: &RecordBatch,
+    is_refused: &[bool],
+    watermark: Option<Time>,
+    clock: Time,
+) -> Result<Tally> {
+    let (times, received) = (micros(rows.column(source.time)), source.ingestion_time.map(|column| rows.column(column)));
+    let watermark = watermark.unwrap_or(Time::MIN);
     // 0 for on time, 1 for late, 2 for too late.
-    let mut classes = Vec::with_capacity(events);
-    accepted.events.iter().for_each(|rows| {
-        classes.extend(
-            micros(rows.column(source.time)).iter().map(|&time| u8::from(Some(Time(time)) < accepted.watermark)),
-        )
-    });
-    refused.for_each(|event| classes[event] = 2);
-    [tally.late, tally.too_late] = [1, 2].map(|wanted| classes.iter().filter(|class| **class == wanted).count() as i64);
-    let mut rest = classes.as_slice();
-    for rows in &accepted.events {
-        let (times, received) =
-            (micros(rows.column(source.time)), source.ingestion_time.map(|column| rows.column(column)));
-        let arrival = |row: usize| {
-            received.filter(|received| received.is_valid(row)).map_or(clock, |received| Time(micros(received)[row]))
-        };
-        tally.delays.add(&Delays::of(times.iter().enumerate().map(|(row, &time)| arrival(row) - Time(time))));
-        let classes = rest.split_off(..rows.num_rows()).unwrap_or_default();
-        if let Some(column) = source.amount {
-            for (amount, &class) in arrow::compute::cast(rows.column(column), &AMOUNT_TYPE)?
-                .as_primitive::<Decimal128Type>()
-                .iter()
-                .zip(classes)
-            {
-                tally.amounts[usize::from(class)] =
-                    tally.amounts[usize::from(class)].saturating_add(amount.unwrap_or(0));
-            }
+    let classes = times
+        .iter()
+        .zip(is_refused)
+        .map(|(&time, &is_refused)| if is_refused { 2 } else { u8::from(Time(time) < watermark) });
+    let classes: Vec<_> = classes.collect();
+    let [late, too_late] = [1, 2].map(|wanted| classes.iter().filter(|class| **class == wanted).count() as i64);
+    let arrival = |row: usize| {
+        received.filter(|received| received.is_valid(row)).map_or(clock, |received| Time(micros(received)[row]))
+    };
+    let delays = Delays::of(times.iter().enumerate().map(|(row, &time)| arrival(row) - Time(time)));
+    let mut amounts = [0i128; 3];
+    if let Some(column) = source.amount {
+        let values = arrow::compute::cast(rows.column(column), &AMOUNT_TYPE)?;
+        for (amount, class) in values.as_primitive::<Decimal128Type>().iter().zip(classes) {
+            amounts[usize::from(class)] = amounts[usize::from(class)].saturating_add(amount.unwrap_or(0));
         }
     }
-    Ok(tally)
+    Ok(Tally { late, too_late, delays, amounts, ..Tally::default() })
 }

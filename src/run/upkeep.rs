@@ -32,15 +32,11 @@ impl Run<'_> {
             });
             state.unchecked_from = state.unchecked_from.or(forgot.then_some(state.log.appended));
 
-            state.ids.merge(tx, &operator::dedup::shape(&source.name, source.dedup_horizon.unwrap_or(span)))?;
-            let tables = SourceTables::new(&source.name, state);
-            state.ledger.merge(tx, &tables.ledger)?;
-
             if let Some(expired) =
                 source.retention.and_then(|retention| Period::until(Time::MIN, needed_from.min(watermark - retention)))
             {
                 let cut = std::sync::Mutex::new(state.cut);
-                state.log.edit(tx, &tables.log.folder, expired, |file| {
+                state.log.edit(tx, &SourceTables::new(&source.name, state).log.folder, expired, |file| {
                     let goes = expired.contains(file.times.to) && !tx.has_written(file);
                     cut.lock().into_iter().filter(|_| goes).for_each(|mut cut| *cut = cut.max(Some(file.times.to)));
                     Ok(if goes { Vec::new() } else { vec![file.clone()] })
@@ -48,11 +44,29 @@ impl Run<'_> {
                 state.cut = cut.into_inner().unwrap_or(state.cut);
             }
         }
-        for view in &pipeline.views {
-            operator::merge(tx, view, &mut self.next.views.entry(view.name.clone()).or_default().operator)?;
-        }
+        merge_indexes(tx, pipeline, &mut self.next)?;
         tidy(tx, pipeline, &mut self.next).map(drop)
     }
+}
+
+/// Does the merge work that new rows have paid for.
+fn merge_indexes(tx: &Transaction, pipeline: &Pipeline, snapshot: &mut Snapshot) -> Result<()> {
+    let of_sources = || {
+        snapshot.sources.par_iter_mut().try_for_each(|(name, state)| {
+            let Ok(source) = pipeline.source_named(name) else { return Ok(()) };
+            let lifetime = pipeline.sources[source].dedup_horizon.unwrap_or(pipeline.acceptance(source));
+            state.ids.merge(tx, &operator::dedup::shape(name, lifetime))?;
+            state.ledger.merge(tx, &SourceTables::new(name, state).ledger)
+        })
+    };
+    let of_views = || {
+        snapshot.views.par_iter_mut().try_for_each(|(name, state)| {
+            let view = pipeline.views.iter().find(|view| view.name == *name);
+            view.map_or(Ok(()), |view| operator::merge(tx, view, &mut state.operator))
+        })
+    };
+    let (sources, views) = rayon::join(of_sources, of_views);
+    sources.and(views)
 }
 
 /// One step for each table. Says whether any had something to do.

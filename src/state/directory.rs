@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use crate::error::Result;
-use crate::hash::Scale;
+use crate::sorted::Scale;
 use crate::store::{DataFile, Reader};
 
 const ROWS_PER_BUCKET: u64 = 8;

@@ -1,9 +1,10 @@
 //! Keyed state: segments of rows sorted by a hash, oldest first. Each batch adds a segment, a probe
 //! reads only the rows that its hashes may name, and expiry drops whole segments.
 
+use crate::chunked::Chunked;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{RecordBatch, UInt64Array};
 use arrow::datatypes::SchemaRef;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::directory::{self, Directory};
 use crate::columns::{self, hashes, integers, keep, micros};
 use crate::error::Result;
-use crate::hash::Sorted;
+use crate::sorted::Sorted;
 use crate::store::{DataFile, Layout, Objects, Reader, Rows, Transaction};
 use crate::time::{Period, Span, Time};
 
@@ -75,31 +76,36 @@ impl Segment {
 }
 
 impl Shape {
-    /// Writes the rows that `order` names as a segment's parts. `payload` is every column but the hash.
-    pub(super) fn write(
-        &self,
-        tx: &Transaction,
-        order: &Sorted,
-        payload: &[ArrayRef],
-        packed: bool,
-    ) -> Result<Vec<Part>> {
-        let share = order.hashes.len().div_ceil(order.hashes.len().div_ceil(PART_ROWS).max(1)).max(1);
+    /// The rows of `payload`, which has every column but the hash, that `order` names.
+    pub fn ordered<'a>(&self, order: &'a mut Sorted, payload: Chunked) -> Rows<'a> {
+        let hashes = Arc::new(UInt64Array::from(std::mem::take(&mut order.hashes)));
+        Rows::gathered(&self.schema, vec![hashes], payload, &order.positions)
+    }
+
+    /// `rows` without their hashes.
+    pub(super) fn payload(&self, rows: &Chunked) -> Result<Chunked> {
+        rows.project(&Vec::from_iter(1..self.schema.fields().len()))
+    }
+
+    /// Writes `rows`, which are led by their hashes, as a segment's parts.
+    pub(super) fn write(&self, tx: &Transaction, rows: &Rows<'_>, packed: bool) -> Result<Vec<Part>> {
         let layout = Layout { page_rows: 1024, time: self.time, packed };
-        let parts = order.hashes.par_chunks(share).zip(order.positions.par_chunks(share)).map(|(hashes, positions)| {
-            let rows = Rows::gathered(&self.schema, Some(hashes), payload, positions)?;
-            let file = tx.write(&self.folder, rows, layout, &directory::build(hashes))?;
+        let parts = rows.shares(PART_ROWS).into_par_iter().map(|rows| {
+            let hashes = hashes(&rows.leading()[0]);
+            let file = tx.write(&self.folder, &rows, layout, &directory::build(hashes))?;
             Ok(Part { file, least: hashes[0], greatest: hashes[hashes.len() - 1] })
         });
         parts.collect()
     }
 
-    /// The order of `rows` by hash, without the versions that later ones replace.
-    pub(super) fn latest_order(&self, rows: &RecordBatch) -> Sorted {
-        let sorted = Sorted::new(hashes(rows.column(0)));
+    /// The order of `rows`, which are oldest first, by hash, without the versions that later ones replace.
+    pub fn latest_order(&self, rows: &Chunked) -> Result<Sorted> {
+        let sorted = Sorted::of(rows.batches().iter().map(|rows| hashes(rows.column(0))));
         if self.identity.is_empty() {
-            return sorted;
+            return Ok(sorted);
         }
-        let identity: Vec<_> = self.identity.iter().map(|&column| integers(rows.column(column))).collect();
+        let identity = self.identity.iter().map(|&column| rows.column(column)).collect::<Result<Vec<_>>>()?;
+        let identity: Vec<_> = identity.iter().map(integers).collect();
         let key = |&row: &u32| identity.iter().map(move |column| column[row as usize]);
         let (mut latest, mut start, mut versions) = (Sorted::default(), 0, Vec::new());
         for run in sorted.hashes.chunk_by(PartialEq::eq) {
@@ -111,29 +117,22 @@ impl Shape {
             latest.positions.extend(&versions);
             start += run.len();
         }
-        latest
+        Ok(latest)
     }
 
     /// The newest version of each row in `batches`, which are oldest first. In hash order.
     pub fn latest(&self, batches: &[RecordBatch]) -> Result<RecordBatch> {
-        let rows = columns::concat(&self.schema, batches)?;
-        columns::take(&rows, self.latest_order(&rows).positions)
+        let rows = Chunked::new(&self.schema, batches.to_vec());
+        rows.take(&self.latest_order(&rows)?.positions)
     }
 }
 
 impl Index {
-    /// Adds the rows of `payload` that `order` names. They are kept at least until `expires`.
-    pub fn add(
-        &mut self,
-        tx: &Transaction,
-        shape: &Shape,
-        order: &Sorted,
-        payload: &[ArrayRef],
-        expires: Time,
-    ) -> Result<()> {
-        let added = order.hashes.len() as u64;
+    /// Adds `rows`, which are led by their hashes and in that order. They are kept at least until `expires`.
+    pub fn add(&mut self, tx: &Transaction, shape: &Shape, rows: &Rows<'_>, expires: Time) -> Result<()> {
+        let added = rows.len() as u64;
         if added > 0 {
-            let parts = shape.write(tx, order, payload, false)?;
+            let parts = shape.write(tx, rows, false)?;
             self.segments.push(Segment {
                 parts,
                 expiries: Period::at(expires),
@@ -158,7 +157,8 @@ impl Index {
         }
         let expires =
             shape.time.and_then(|time| columns::period_of(rows.column(time))).map_or(Time::MAX, |times| times.to);
-        self.add(tx, shape, &Sorted::new(hashes(rows.column(0))), &rows.columns()[1..], expires)
+        let (mut order, payload) = (Sorted::new(hashes(rows.column(0))), shape.payload(&Chunked::of(rows.clone()))?);
+        self.add(tx, shape, &shape.ordered(&mut order, payload), expires)
     }
 
     fn parts(&self) -> Vec<(&Segment, &Part)> {
@@ -167,13 +167,15 @@ impl Index {
 
     /// Every row with one of the probe's hashes, and a few others, oldest first. Each batch is in hash order.
     pub fn probe(&self, objects: &Objects, schema: &SchemaRef, probe: &Probe<'_>) -> Result<Vec<RecordBatch>> {
+        let latest = probe.earliest.and_then(|earliest| earliest.iter().max().copied());
         let found = self.parts().into_par_iter().map(|(segment, part)| {
             let start = probe.hashes.partition_point(|&hash| hash < part.least.max(segment.from));
             let end = probe.hashes.partition_point(|&hash| hash <= part.greatest).max(start);
-            let timely: Option<Vec<u64>> = probe.earliest.map(|earliest| {
-                let pairs = probe.hashes[start..end].iter().zip(&earliest[start..end]);
-                pairs.filter(|(_, earliest)| **earliest <= segment.expiries.to.0).map(|(hash, _)| *hash).collect()
-            });
+            let timely: Option<Vec<u64>> =
+                probe.earliest.filter(|_| latest > Some(segment.expiries.to.0)).map(|earliest| {
+                    let pairs = probe.hashes[start..end].iter().zip(&earliest[start..end]);
+                    pairs.filter(|(_, earliest)| **earliest <= segment.expiries.to.0).map(|(hash, _)| *hash).collect()
+                });
             let wanted = timely.as_deref().unwrap_or(&probe.hashes[start..end]);
             if wanted.is_empty() {
                 return Ok(Vec::new());

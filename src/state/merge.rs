@@ -6,7 +6,8 @@ use rayon::prelude::*;
 use super::directory::Directory;
 use super::index::{Index, Part, Segment, Shape};
 use super::worth_merging;
-use crate::columns::{self, hashes, keep};
+use crate::chunked::Chunked;
+use crate::columns::hashes;
 use crate::error::Result;
 use crate::store::{Reader, Transaction};
 use crate::time::Span;
@@ -107,12 +108,13 @@ fn merge_slice(tx: &Transaction, shape: &Shape, inputs: &[Segment], from: u64, t
         let near = Directory::new(&reader, &part.file, part.least, part.greatest)
             .rows_between(from.max(part.least), to.min(part.greatest))?;
         let batches = reader.rows_in(&shape.schema, &[near])?;
-        batches
-            .iter()
-            .map(|rows| (rows, hashes(rows.column(0))))
-            .map(|(rows, hashes)| keep(rows, |row| (from..=to).contains(&hashes[row])))
-            .collect()
+        let inside = batches.iter().map(|rows| {
+            let hashes = hashes(rows.column(0));
+            let start = hashes.partition_point(|&hash| hash < from);
+            rows.slice(start, hashes.partition_point(|&hash| hash <= to) - start)
+        });
+        Ok(inside.collect())
     });
-    let rows = columns::concat(&shape.schema, &read.collect::<Result<Vec<Vec<_>>>>()?.concat())?;
-    shape.write(tx, &shape.latest_order(&rows), &rows.columns()[1..], shape.packed)
+    let rows = Chunked::new(&shape.schema, read.collect::<Result<Vec<Vec<_>>>>()?.concat());
+    shape.write(tx, &shape.ordered(&mut shape.latest_order(&rows)?, shape.payload(&rows)?), shape.packed)
 }

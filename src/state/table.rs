@@ -1,19 +1,21 @@
 //! An append-only list of files, in the order written. Small neighbours merge and old entries move
 //! to catalog files, so the commit stays small however long the table grows.
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::worth_merging;
-use crate::columns::{self, TEXT, chunks, text_column, value_bytes};
+use crate::columns::{self, chunks, value_bytes};
 use crate::error::{Error, Result};
 use crate::store::{DataFile, Layout, Objects, Reader, Rows, Transaction};
 use crate::time::{Period, Revision, Span};
 
 /// In memory; a batch's rows become several files, which are encoded side by side.
 const FILE_BYTES: usize = 32 << 20;
+/// Looking up one event reads a page of each column.
+const PAGE_ROWS: usize = 2048;
 const MERGED_BYTES: u64 = 16 << 20;
 /// A merge holds its rows in memory, and a counter or a constant takes next to no bytes in a file.
 const MERGED_VALUES: u64 = 4 << 20;
@@ -50,11 +52,11 @@ impl TableShape {
             groups[before / share].push(rows);
             before += bytes;
         }
-        let layout = Layout { page_rows: 8192, time: self.time, packed: true };
+        let layout = Layout { page_rows: PAGE_ROWS, time: self.time, packed: true };
         groups
             .par_iter()
             .filter(|group| !group.is_empty())
-            .map(|group| tx.write(&self.folder, Rows::of(group), layout, &[]))
+            .map(|group| tx.write(&self.folder, &Rows::of(group), layout, &[]))
             .collect()
     }
 }
@@ -203,29 +205,19 @@ fn numbered_from(mut next: u64, mut files: Vec<DataFile>) -> Vec<DataFile> {
     files
 }
 
-fn catalog_schema() -> SchemaRef {
-    columns::schema([("entry", TEXT)])
-}
-
 pub(super) fn read_catalog(objects: &Objects, catalog: &DataFile) -> Result<Vec<DataFile>> {
-    let batches = Reader::open(objects, catalog)?.rows(&catalog_schema())?;
-    let entries =
-        batches.iter().flat_map(|rows| rows.column(0).as_string_view().iter().flatten()).map(serde_json::from_str);
-    entries
-        .collect::<Result<_, _>>()
-        .map_err(|_| Error::Damaged { path: objects.name(&catalog.path), fault: "is not a catalog" })
+    let batches = Reader::open(objects, catalog)?.rows(&DataFile::list_schema())?;
+    let entries: Option<Vec<_>> = batches.iter().map(DataFile::listed_in).collect();
+    let damaged = || Error::Damaged { path: objects.name(&catalog.path), fault: "is not a catalog" };
+    Ok(entries.ok_or_else(damaged)?.concat())
 }
 
 fn write_catalog(tx: &Transaction, folder: &str, entries: &[DataFile]) -> Result<Option<DataFile>> {
     let Some(times) = entries.iter().map(|entry| entry.times).reduce(Period::hull) else { return Ok(None) };
-    let rows = columns::batch(
-        &catalog_schema(),
-        vec![text_column(entries.iter().map(|entry| serde_json::to_string(entry).ok()))],
-    )?;
     let file = tx.write(
         &format!("{folder}/_catalog"),
-        Rows::of(&[rows]),
-        Layout { page_rows: 8192, time: None, packed: false },
+        &Rows::of(&[DataFile::list(entries)?]),
+        Layout { page_rows: PAGE_ROWS, time: None, packed: false },
         &[],
     )?;
     Ok(Some(DataFile { first: entries[0].first, times, ..file }))

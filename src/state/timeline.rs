@@ -1,6 +1,7 @@
 //! A changing set of keyed rows that is read by time and forgotten from the old end. Each batch adds
 //! a layer of new rows and of removals, which cancel the rows with their key in older layers.
 
+use crate::chunked::Chunked;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::worth_merging;
 use crate::columns::{self, integer_column, keep, keys, micros, row_count};
 use crate::error::Result;
-use crate::hash::Sorted;
+use crate::sorted::Sorted;
 use crate::store::{DataFile, Layout, Objects, Pages, Reader, Rows, Transaction};
 use crate::time::{Period, Revision, Time};
 
@@ -144,12 +145,13 @@ impl Layer {
             if row_count(batches) == 0 {
                 return Ok(None);
             }
-            let rows = columns::concat(batches[0].schema_ref(), batches)?;
-            let order =
-                Sorted::new(&micros(rows.column(time)).iter().map(|time| time.abs_diff(i64::MIN)).collect::<Vec<_>>());
-            let sorted = Rows::gathered(rows.schema_ref(), None, rows.columns(), &order.positions)?;
+            let rows = Chunked::new(batches[0].schema_ref(), batches.to_vec());
+            // Within about a second rows keep their order, in which they are quicker to gather and pack better.
+            let moments = batches.iter().flat_map(|rows| micros(rows.column(time)));
+            let order = Sorted::new(&moments.map(|time| time.abs_diff(i64::MIN) >> 20).collect::<Vec<_>>()).positions;
+            let sorted = Rows::gathered(batches[0].schema_ref(), Vec::new(), rows, &order);
             let layout = Layout { page_rows: 1024, time: Some(time), packed: true };
-            tx.write(&shape.folder, sorted, layout, &[]).map(Some)
+            tx.write(&shape.folder, &sorted, layout, &[]).map(Some)
         };
         let (rows, removals) = rayon::join(|| write(&content.rows, shape.time), || write(&content.removals, 0));
         Ok(Self { rows: rows?, removals: removals? })

@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path as FilePath, PathBuf};
+use tempfile::TempPath;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -36,28 +37,48 @@ pub fn create_folder(folder: &FilePath) -> io::Result<()> {
     }
 }
 
-fn write(target: &FilePath, payload: &PutPayload, mode: &PutMode) -> io::Result<()> {
-    let folder = target.parent().unwrap_or(target);
-    create_folder(folder)?;
-    // The name is one that listings show, so that vacuum finds what a crash leaves.
-    let staged = PathBuf::from(format!("{}.{}.tmp", target.display(), uuid::Uuid::new_v4().simple()));
-    let placed = File::create_new(&staged).and_then(|mut file| {
-        payload.iter().try_for_each(|bytes| file.write_all(bytes))?;
-        file.sync_data()?;
-        if *mode == PutMode::Create { fs::hard_link(&staged, target) } else { fs::rename(&staged, target) }
-    });
-    if placed.is_err() || *mode == PutMode::Create {
-        let _ = fs::remove_file(&staged);
+/// A file that does not have its name yet, and is removed if it never gets it.
+pub struct Staged {
+    file: File,
+    path: TempPath,
+    target: PathBuf,
+}
+
+impl Staged {
+    pub fn new(target: PathBuf) -> io::Result<Self> {
+        create_folder(target.parent().unwrap_or(&target))?;
+        // The name is one that listings show, so that vacuum finds what a crash leaves.
+        let path = PathBuf::from(format!("{}.{}.tmp", target.display(), uuid::Uuid::new_v4().simple()));
+        Ok(Self { file: File::create_new(&path)?, path: TempPath::try_from_path(path)?, target })
     }
-    placed?;
-    File::open(folder)?.sync_all()
+
+    pub fn extend(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all(bytes)
+    }
+
+    pub fn place(self, mode: &PutMode) -> io::Result<()> {
+        self.file.sync_data()?;
+        if *mode == PutMode::Create {
+            fs::hard_link(&self.path, &self.target)?;
+            drop(self.path);
+        } else {
+            self.path.persist(&self.target)?;
+        }
+        File::open(self.target.parent().unwrap_or(&self.target))?.sync_all()
+    }
+}
+
+fn write(target: PathBuf, payload: &PutPayload, mode: &PutMode) -> io::Result<()> {
+    let mut staged = Staged::new(target)?;
+    payload.iter().try_for_each(|bytes| staged.extend(bytes))?;
+    staged.place(mode)
 }
 
 #[async_trait]
 impl ObjectStore for DurableFolder {
     async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
         let target = self.0.path_to_filesystem(location)?;
-        match tokio::task::spawn_blocking(move || write(&target, &payload, &options.mode)).await? {
+        match tokio::task::spawn_blocking(move || write(target, &payload, &options.mode)).await? {
             Ok(()) => Ok(PutResult { e_tag: None, version: None }),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 Err(Error::AlreadyExists { path: location.to_string(), source: error.into() })

@@ -3,16 +3,20 @@
 
 mod bucket;
 mod cache;
+mod draft;
 mod encode;
+mod file;
 mod local;
 pub mod log;
 mod objects;
+mod pick;
 mod reader;
 mod transaction;
 
 pub use bucket::Bucket;
 pub use cache::CacheOptions;
-pub use encode::{DataFile, Layout, Rows};
+pub use encode::{Layout, Rows};
+pub use file::DataFile;
 pub use objects::{Objects, block_on};
 pub use reader::{Pages, Reader};
 pub use transaction::Transaction;

@@ -87,7 +87,7 @@ impl Objects {
         std::mem::take(&mut self.traffic.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn count(&self, requests: usize, read: usize, written: usize) {
+    pub(super) fn count(&self, requests: usize, read: usize, written: usize) {
         let mut traffic = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
         traffic.requests += requests as u64;
         traffic.bytes_read += read as u64;

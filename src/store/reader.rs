@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Fields, Schema, SchemaRef};
 use bytes::{Buf, Bytes};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy,
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
 };
 use parquet::file::metadata::PageIndexPolicy;
 use parquet::file::page_index::column_index::ColumnIndexMetaData;
@@ -19,6 +19,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::encode::{BLOCK, block_checksum};
+use super::pick::Picker;
 use super::{DataFile, Objects};
 use crate::columns::{CHUNK_ROWS, conform};
 use crate::error::{Error, Result};
@@ -155,7 +156,8 @@ impl Reader {
 
     /// All rows, as `schema`: columns are found by name, and one that the file lacks is NULL.
     pub fn rows(&self, schema: &SchemaRef) -> Result<Vec<RecordBatch>> {
-        self.decode(self.metadata(PageIndexPolicy::Skip)?, schema, None)
+        let whole = 0..self.file.rows as usize;
+        self.rows_in(schema, &[whole])
     }
 
     /// The rows in `ranges`, which ascend and do not overlap.
@@ -163,7 +165,7 @@ impl Reader {
         if ranges.is_empty() {
             return Ok(Vec::new());
         }
-        self.decode(self.metadata(PageIndexPolicy::Skip)?, schema, Some(ranges))
+        self.decode(&self.metadata(PageIndexPolicy::Skip)?, schema, ranges)
     }
 
     /// The pages of a file that was laid out by its column `time`.
@@ -192,25 +194,44 @@ impl Reader {
     pub fn rows_near(&self, schema: &SchemaRef, pages: &Pages, period: Period) -> Result<Vec<RecordBatch>> {
         let ranges: Vec<_> =
             pages.bounds.iter().filter(|(times, _)| times.overlaps(period)).map(|(_, rows)| rows.clone()).collect();
-        self.decode(pages.metadata.clone(), schema, Some(&ranges))
+        self.decode(&pages.metadata, schema, &ranges)
     }
 
     fn decode(
         &self,
-        metadata: ArrowReaderMetadata,
+        metadata: &ArrowReaderMetadata,
         schema: &SchemaRef,
-        ranges: Option<&[Range<usize>]>,
+        ranges: &[Range<usize>],
     ) -> Result<Vec<RecordBatch>> {
-        let present = schema.fields().iter().filter_map(|field| metadata.schema().index_of(field.name()).ok());
-        let projection = ProjectionMask::roots(metadata.parquet_schema(), present);
-        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.clone(), metadata)
-            .with_projection(projection)
-            .with_batch_size(CHUNK_ROWS);
-        if let Some(ranges) = ranges {
-            let selection = RowSelection::from_consecutive_ranges(ranges.iter().cloned(), self.file.rows as usize);
-            builder = builder.with_row_selection(selection).with_row_selection_policy(RowSelectionPolicy::default());
+        let (picker, mut picked, mut encoded) = (Picker::new(self, metadata, ranges), Vec::new(), Vec::new());
+        for (root, field) in schema.fields().iter().filter_map(|field| metadata.schema().fields().find(field.name())) {
+            match picker.pick(root)? {
+                Some(column) => picked.push((field, column)),
+                None => encoded.push(root),
+            }
         }
-        builder.build()?.map(|rows| conform(&rows?, schema)).collect()
+        // With no column left to decode, the library still gives batches of the right lengths.
+        let mut decoded = ParquetRecordBatchReaderBuilder::new_with_metadata(self.clone(), metadata.clone())
+            .with_projection(ProjectionMask::roots(metadata.parquet_schema(), encoded.iter().copied()))
+            .with_batch_size(CHUNK_ROWS);
+        decoded = match encoded.is_empty() {
+            true => decoded.with_limit(ranges.iter().map(Range::len).sum()),
+            false => decoded.with_row_selection(RowSelection::from_consecutive_ranges(
+                ranges.iter().cloned(),
+                self.file.rows as usize,
+            )),
+        };
+        let mut start = 0;
+        let whole = decoded.build()?.map(|rows| {
+            let (decoded, mut columns, length) = rows?.into_parts();
+            let fields = decoded.fields().iter().chain(picked.iter().map(|(field, _)| *field)).cloned();
+            columns.extend(picked.iter().map(|(_, column)| column.slice(start, length)));
+            start += length;
+            let options = RecordBatchOptions::new().with_row_count(Some(length));
+            let found = Arc::new(Schema::new(fields.collect::<Fields>()));
+            conform(&RecordBatch::try_new_with_options(found, columns, &options)?, schema)
+        });
+        whole.collect()
     }
 }
 

@@ -4,12 +4,13 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
-use object_store::{PutMode, PutPayload};
+use object_store::PutMode;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::draft::Draft;
 use super::encode::encode;
 use super::objects::RUNTIME;
 use super::{DataFile, Layout, Objects, Rows, block_on};
@@ -47,41 +48,47 @@ impl Transaction {
     }
 
     /// Starts writing a file, which can be read after [`Self::flush`].
-    pub fn write(&self, folder: &str, rows: Rows<'_>, layout: Layout, attachment: &[u8]) -> Result<DataFile> {
+    pub fn write(&self, folder: &str, rows: &Rows<'_>, layout: Layout, attachment: &[u8]) -> Result<DataFile> {
         let path = format!("{folder}/{}-{}.parquet", self.revision, Uuid::new_v4().simple());
-        let (file, content) = encode(path, rows, layout, attachment)?;
-        Ok(self.upload(file, content))
+        let mut draft = Draft::new(&self.objects, &path);
+        let file = encode(path, rows, layout, attachment, &mut draft)?;
+        Ok(self.upload(file, draft))
     }
 
     /// Starts writing a Delta deletion vector. Delta names it by a UUID, whose first half here is the revision.
     pub fn write_vector(&self, folder: &str, content: Bytes) -> (Uuid, DataFile) {
         let id = Uuid::from_u64_pair(self.revision.0, Uuid::new_v4().as_u64_pair().1);
         let (path, size, checksum) = (format!("{folder}/{VECTOR}{id}.bin"), content.len() as u64, xxh3_64(&content));
-        (
-            id,
-            self.upload(
-                DataFile { path, size, body: 0, checksum, rows: 0, first: 0, times: Period::ALL },
-                content.into(),
-            ),
-        )
+        let file = DataFile { path, size, body: 0, checksum, rows: 0, first: 0, times: Period::ALL };
+        (id, self.upload(file, Draft::Memory(vec![content])))
     }
 
-    fn upload(&self, file: DataFile, content: PutPayload) -> DataFile {
-        let path = file.path.clone();
-
+    fn upload(&self, file: DataFile, draft: Draft) -> DataFile {
+        let (objects, path) = (self.objects.clone(), file.path.clone());
         self.written.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
-        let permit = block_on(self.room.clone().acquire_many_owned(file.size.min(IN_FLIGHT_BYTES.into()) as u32));
-        let objects = self.objects.clone();
-        if let Some(cache) = objects.cache.as_ref() {
-            cache.put(&path, &content);
-        }
-        let upload = RUNTIME.spawn(async move {
-            let _permit = permit;
-            objects
-                .put(&path, content, PutMode::Overwrite)
-                .await
-                .map_err(Error::io(format!("write {}", objects.name(&path))))
-        });
+        let failure = format!("write {}", objects.name(&path));
+        let upload = match draft {
+            Draft::Disk(staged) => {
+                objects.count(1, 0, file.size as usize);
+                RUNTIME.spawn_blocking(move || {
+                    staged.and_then(|staged| staged.place(&PutMode::Overwrite)).map_err(Error::io(failure))
+                })
+            }
+            Draft::Memory(pieces) => {
+                let bytes = file.size.min(IN_FLIGHT_BYTES.into()) as u32;
+                let permit = block_on(self.room.clone().acquire_many_owned(bytes));
+                if let Some(cache) = objects.cache.as_ref() {
+                    cache.put(&path, &pieces);
+                }
+                RUNTIME.spawn(async move {
+                    let _permit = permit;
+                    objects
+                        .put(&path, pieces.into_iter().collect(), PutMode::Overwrite)
+                        .await
+                        .map_err(Error::io(failure))
+                })
+            }
+        };
         self.uploads.lock().unwrap_or_else(PoisonError::into_inner).push(upload);
         file
     }

@@ -18,3 +18,4 @@ mod scanners;
 mod spellings;
 mod store;
 mod support;
+mod values;

@@ -26,8 +26,10 @@ use crate::ingest::ledger::Position;
 use crate::json;
 use crate::pipeline::{Format, Source};
 
-/// The largest local file, and the largest in a bucket, that is read whole.
-const WHOLE_BYTES: [u64; 2] = [1 << 20, 32 << 20];
+/// The largest local file that is read whole.
+const WHOLE_LOCAL_BYTES: u64 = 1 << 20;
+/// A larger file in a bucket is downloaded to a temporary one.
+const WHOLE_REMOTE_BYTES: u64 = 32 << 20;
 const TASK_ROWS: usize = 1 << 19;
 const TASK_BYTES: usize = 64 << 20;
 
@@ -41,7 +43,7 @@ pub enum Content {
 impl Content {
     /// With its checksum.
     fn load(file: &LandingFile) -> io::Result<(Self, u64)> {
-        let whole = WHOLE_BYTES[usize::from(file.is_remote())];
+        let whole = if file.is_remote() { WHOLE_REMOTE_BYTES } else { WHOLE_LOCAL_BYTES };
         let (mut reader, mut bytes) = (file.open()?, Vec::with_capacity(file.size.min(whole) as usize));
         if file.size <= whole {
             reader.read_to_end(&mut bytes)?;

@@ -37,7 +37,7 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
     };
     let [left, right] = states.each_mut().map(|state| (&mut state.rows, (&mut state.waiting, &mut state.overdue)));
 
-    let kept = both(|side| fetch(side, deltas[1 - side].all(&layouts[1 - side], tx.seed)?.as_ref()))?;
+    let kept = both(|side| fetch(side, &deltas[1 - side].all(&layouts[1 - side], tx.seed)?))?;
     let pair_all = |kind: Kind| -> Result<[Paired; 2]> {
         let delta = [deltas[0].of(kind), deltas[1].of(kind)];
         let paired = [0, 1].map(|side| Paired { delta: Flags::new(delta[side]), kept: Flags::new(&kept[side]) });
@@ -59,9 +59,9 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
                 Pairing { feeder, join, output: None }.run(sides).map(|()| flags)
             };
             let outer = outer::Outer { feeder, layout: &layouts[side], changes };
-            let (matched, unmatched) =
+            let transitions =
                 outer.transitions(&deltas[side], &kept[side], [&before[side], &after[side]], has_kept_partner)?;
-            outer.step(timelines, &matched, &unmatched)?;
+            outer.step(timelines, &transitions)?;
         }
         Ok(())
     };

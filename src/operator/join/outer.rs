@@ -8,17 +8,28 @@ use hashbrown::HashSet;
 use super::Paired;
 use super::pairs::Flags;
 use super::side::{Delta, Keyed, Layout};
+use crate::chunked::Chunked;
 use crate::columns::{self, keep, keys, micros};
 use crate::error::Result;
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind, state, state_at, state_column, states};
 use crate::state::{Marks, Timeline};
-use crate::time::Period;
+use crate::time::{Period, Time};
 
 pub struct Outer<'a> {
     pub feeder: &'a Feeder<'a>,
     pub layout: &'a Layout,
     pub changes: &'a Changes,
+}
+
+/// What a batch did to a side's unmatched rows.
+pub struct Transitions {
+    /// Those that stopped being unmatched. It may also hold rows that were matched already, if they were not yet shown.
+    matched: RecordBatch,
+    /// Those that started, before their deadline.
+    waiting: Vec<RecordBatch>,
+    /// Those that started, after it.
+    overdue: RecordBatch,
 }
 
 impl Outer<'_> {
@@ -28,17 +39,17 @@ impl Outer<'_> {
         keep(rows, |row| stages.contains(&state_at(deadlines[row], marks)))
     }
 
-    /// The rows that stopped being unmatched in this batch, and those that started. The first may
-    /// also hold rows that were matched already, if they were not yet shown.
     pub fn transitions(
         &self,
         delta: &Delta,
         kept: &Keyed,
         [before, after]: [&Paired; 2],
         has_kept_partner: impl Fn(&Keyed) -> Result<Flags>,
-    ) -> Result<(RecordBatch, RecordBatch)> {
-        let deadlines = micros(kept.rows.column(self.layout.width + 2));
-        let stage = |row: usize| state_at(deadlines[row], self.feeder.marks.before);
+    ) -> Result<Transitions> {
+        let (marks, due) = (self.feeder.marks, self.layout.width + 2);
+        let deadlines = kept.rows.column(due)?;
+        let deadlines = micros(&deadlines);
+        let stage = |row: usize| state_at(deadlines[row], marks.before);
         let gained = |row: usize| after.kept.get(row) && !before.kept.get(row);
         let lost = |row: usize| before.kept.get(row) && !after.kept.get(row);
         // What was final before the batch is for reconcile to change.
@@ -46,18 +57,33 @@ impl Outer<'_> {
             |row: usize| stage(row) != state::FINAL && (lost(row) || gained(row) && stage(row) == state::ON_TIME);
         let doubtful: Vec<_> = (0..deadlines.len()).filter(|&row| is_doubtful(row)).map(|row| row as u32).collect();
         let partnered = has_kept_partner(
-            &self.layout.keyed(columns::take(&kept.rows, doubtful.clone())?, self.feeder.context.tx.seed)?,
+            &self.layout.keyed(Chunked::of(kept.rows.take(&doubtful)?), self.feeder.context.tx.seed)?,
         )?;
         let mut steady = vec![false; deadlines.len()];
         doubtful.iter().enumerate().for_each(|(at, &row)| steady[row as usize] = partnered.get(at));
 
-        let changed = |delta: &Keyed, paired: &Paired, crossed: &dyn Fn(usize) -> bool| {
-            let kept = keep(&kept.rows, |row| crossed(row) && !steady[row] && stage(row) != state::FINAL)?;
-            let both = [keep(&delta.rows, |row| !paired.delta.get(row))?, kept];
-            // Mostly one of them is empty, and the other then needs no copy.
-            columns::concat(&self.layout.schema, &Vec::from_iter(both.into_iter().filter(|rows| rows.num_rows() > 0)))
+        let can_change = |row: usize| !steady[row] && stage(row) != state::FINAL;
+        let matched = [
+            delta.removed.rows.keep(|row| !before.delta.get(row))?,
+            kept.rows.keep(|row| gained(row) && can_change(row))?,
+        ];
+        let unmatched = |is_overdue: bool| -> Result<Vec<RecordBatch>> {
+            let keep_of = |rows: &Chunked, is_unmatched: &(dyn Fn(usize) -> bool + Sync)| {
+                rows.map(|rows, start| {
+                    let deadlines = micros(rows.column(due));
+                    keep(rows, |row| {
+                        (Time(deadlines[row]) < marks.after.closed) == is_overdue && is_unmatched(start + row)
+                    })
+                })
+            };
+            let new = keep_of(&delta.added.rows, &|row| !after.delta.get(row))?;
+            Ok([new.batches(), keep_of(&kept.rows, &|row| lost(row) && can_change(row))?.batches()].concat())
         };
-        Ok((changed(&delta.removed, before, &gained)?, changed(&delta.added, after, &lost)?))
+        Ok(Transitions {
+            matched: columns::concat(&self.layout.schema, &[matched[0].batches(), matched[1].batches()].concat())?,
+            waiting: unmatched(false)?,
+            overdue: columns::concat(&self.layout.schema, &unmatched(true)?)?,
+        })
     }
 
     fn emit(&self, kind: Kind, rows: &RecordBatch, marks: Marks) -> Result<()> {
@@ -76,15 +102,11 @@ impl Outer<'_> {
         )
     }
 
-    pub fn step(
-        &self,
-        (waiting, overdue): (&mut Timeline, &mut Timeline),
-        matched: &RecordBatch,
-        unmatched: &RecordBatch,
-    ) -> Result<()> {
+    pub fn step(&self, (waiting, overdue): (&mut Timeline, &mut Timeline), transitions: &Transitions) -> Result<()> {
+        let matched = &transitions.matched;
         let (tx, marks, shape) = (self.feeder.context.tx, self.feeder.marks, &self.layout.timeline);
         self.emit(Kind::Removed, matched, marks.before)?;
-        self.emit(Kind::Added, unmatched, marks.after)?;
+        self.emit(Kind::Added, &transitions.overdue, marks.after)?;
 
         let deadlines = micros(matched.column(shape.time));
         // Of the rows that the watermark passes, those that this batch has dealt with already.
@@ -96,9 +118,9 @@ impl Outer<'_> {
             let stays: Vec<_> = keys(rows, shape.key).map(|key| !gone.contains(&key)).collect();
             keep(rows, |row| stays[row])
         };
-        let follow = |timeline: &mut Timeline, stage: i8| {
+        let follow = |timeline: &mut Timeline, stage: i8, rows: &[RecordBatch]| {
             let removals = keep(&shape.removals_of(matched)?, |row| state_at(deadlines[row], marks.before) == stage)?;
-            timeline.change(tx, shape, &[removals], &[self.at_stage(unmatched, marks.after, &[stage])?])
+            timeline.change(tx, shape, &[removals], rows)
         };
 
         if let Some(period) = Period::until(marks.before.settled, marks.after.settled) {
@@ -108,7 +130,7 @@ impl Outer<'_> {
             })?;
         }
         overdue.expire(marks.after.settled);
-        follow(overdue, state::ON_TIME)?;
+        follow(overdue, state::ON_TIME, &[self.at_stage(&transitions.overdue, marks.after, &[state::ON_TIME])?])?;
         if let Some(period) = Period::until(marks.before.closed, marks.after.closed) {
             let gone = passed(state::EARLY);
             waiting.read(&tx.objects, shape, period, |rows| {
@@ -118,6 +140,6 @@ impl Outer<'_> {
             })?;
         }
         waiting.expire(marks.after.closed);
-        follow(waiting, state::EARLY)
+        follow(waiting, state::EARLY, &transitions.waiting)
     }
 }

@@ -5,24 +5,23 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::UInt32Array;
-use arrow::compute::{filter_record_batch, take, take_arrays};
+use arrow::compute::filter_record_batch;
 use rayon::prelude::*;
 
 use super::side::{Keyed, joined};
 use crate::columns::{CHUNK_ROWS, micros, time_column};
 use crate::error::Result;
-use crate::hash::seek;
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind, state_column, states};
 use crate::pipeline::Join;
+use crate::sorted::seek;
 
 /// For each row, whether it has been in a pair.
 pub struct Flags(Vec<AtomicBool>);
 
 impl Flags {
     pub fn new(rows: &Keyed) -> Self {
-        Self((0..rows.rows.num_rows()).map(|_| false.into()).collect())
+        Self((0..rows.rows.len()).map(|_| false.into()).collect())
     }
 
     pub fn get(&self, row: usize) -> bool {
@@ -53,13 +52,11 @@ impl Pairing<'_> {
         let [(left, _), (right, _)] = sides;
         let (mut lefts, mut rights, mut run) = (Vec::new(), Vec::new(), 0..0);
         for at in range {
-            let (hash, time) = (left.order.hashes[at], left.times[at]);
-            if run.is_empty() || right.order.hashes[run.start] != hash {
-                let start = seek(&right.order.hashes, run.end, hash);
-                let end = match right.order.hashes.get(start) == Some(&hash) {
-                    true => {
-                        hash.checked_add(1).map_or(right.times.len(), |next| seek(&right.order.hashes, start, next))
-                    }
+            let (hash, time) = (left.hashes[at], left.times[at]);
+            if run.is_empty() || right.hashes[run.start] != hash {
+                let start = seek(&right.hashes, run.end, hash);
+                let end = match right.hashes.get(start) == Some(&hash) {
+                    true => hash.checked_add(1).map_or(right.times.len(), |next| seek(&right.hashes, start, next)),
                     false => start,
                 };
                 run = start..end;
@@ -71,8 +68,8 @@ impl Pairing<'_> {
                 .take_while(|&partner| right.times[partner] <= latest)
                 .filter(|&partner| right.checks[partner] == left.checks[at])
             {
-                lefts.push(left.order.positions[at]);
-                rights.push(right.order.positions[partner]);
+                lefts.push(left.positions[at]);
+                rights.push(right.positions[partner]);
                 if lefts.len() == CHUNK_ROWS {
                     self.finish(sides, [std::mem::take(&mut lefts), std::mem::take(&mut rights)])?;
                 }
@@ -83,11 +80,10 @@ impl Pairing<'_> {
 
     /// Tests the rest of the condition on candidate pairs, and flags and emits those that pass.
     fn finish(&self, sides: Sides<'_>, candidates: [Vec<u32>; 2]) -> Result<()> {
-        let candidates = candidates.map(UInt32Array::from);
         let gather = |side: usize| -> Result<_> {
-            let (columns, picks) = (sides[side].0.rows.columns(), &candidates[side]);
-            let (values, [due, state]) = columns.split_last_chunk().expect("rows end with a due time and a state");
-            Ok((take_arrays(values, picks, None)?, take(due, picks, None)?, take(state, picks, None)?))
+            let (_, mut values, _) = sides[side].0.rows.take(&candidates[side])?.into_parts();
+            let metadata = values.split_off(values.len() - 2);
+            Ok((values, metadata[0].clone(), metadata[1].clone()))
         };
         let (left, right) = (gather(0)?, gather(1)?);
         let due = time_column(
@@ -102,7 +98,7 @@ impl Pairing<'_> {
             self.feeder.report(None, kind, failures);
         }
         for ((_, flags), rows) in sides.iter().zip(&candidates) {
-            passing.values().set_indices().for_each(|pair| flags.0[rows.value(pair) as usize].store(true, Relaxed));
+            passing.values().set_indices().for_each(|pair| flags.0[rows[pair] as usize].store(true, Relaxed));
         }
         self.output
             .map_or(Ok(()), |(changes, kind)| self.feeder.emit(changes, kind, filter_record_batch(&pairs, &passing)?))

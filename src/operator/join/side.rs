@@ -1,23 +1,29 @@
 //! One side of a join, in memory and at rest. A stored row has no key columns: 128 bits of their hash
 //! stand for them, and the row that finds it has the same values.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null_array};
-use arrow::compute::take;
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, TimestampMicrosecondArray, UInt64Array,
+    new_null_array,
+};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::is_not_null;
 use arrow::datatypes::{DataType, SchemaRef};
 use hashbrown::HashSet;
+use rayon::prelude::*;
 
-use crate::columns::{self, hashes, integer_column, integers, keep, keys, micros, positional_schema, time_column};
+use crate::chunked::Chunked;
+use crate::columns::{self, integer_column, integers, keep, keys, micros, positional_schema, time_column};
 use crate::error::Result;
-use crate::hash::{Hashes, Sorted, row_ids, seek};
+use crate::hash::{Hashes, row_ids};
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind, key_columns, state, state_column};
 use crate::pipeline::{Join, Offsets, View};
+use crate::sorted::{Sorted, seek};
 use crate::state::schemas::row_metadata;
 use crate::state::{Index, Probe, STATE, Shape, TimelineShape, folder};
-use crate::store::Transaction;
+use crate::store::{Rows, Transaction};
 use crate::time::{Span, Time};
 
 pub struct Layout {
@@ -43,11 +49,12 @@ pub struct Layout {
 /// Rows, and the order by hash and time of those that can match.
 #[derive(Clone)]
 pub struct Keyed {
-    pub rows: RecordBatch,
-    pub order: Arc<Sorted>,
-    /// In that order: the other half of each hash, and each time.
-    pub checks: Arc<[i64]>,
-    pub times: Arc<[i64]>,
+    pub rows: Chunked,
+    pub positions: ScalarBuffer<u32>,
+    /// In that order: the two halves of each hash, and each time.
+    pub hashes: ScalarBuffer<u64>,
+    pub checks: ScalarBuffer<i64>,
+    pub times: ScalarBuffer<i64>,
 }
 
 pub struct Delta {
@@ -56,8 +63,9 @@ pub struct Delta {
 }
 
 impl Keyed {
-    fn new(rows: RecordBatch, time: usize, mut order: Sorted, checks: &[i64]) -> Self {
-        let (times, mut start) = (micros(rows.column(time)), 0);
+    fn new(rows: Chunked, time: usize, mut order: Sorted, checks: &[i64]) -> Result<Self> {
+        let times = rows.column(time)?;
+        let (times, mut start) = (micros(&times), 0);
         for run in order.hashes.chunk_by(PartialEq::eq) {
             if run.len() > 1 {
                 order.positions[start..start + run.len()].sort_by_key(|&row| times[row as usize]);
@@ -65,29 +73,29 @@ impl Keyed {
             start += run.len();
         }
         let ordered = |values: &[i64]| order.positions.iter().map(|&row| values[row as usize]).collect();
-        Self { checks: ordered(checks), times: ordered(times), order: Arc::new(order), rows }
+        let (checks, times) = (ordered(checks), ordered(times));
+        Ok(Self { rows, positions: order.positions.into(), hashes: order.hashes.into(), checks, times })
     }
 }
 
 impl Delta {
     /// A row with a NULL time has no deadline and no partner, so on an outer side it passes at once.
     pub fn read(feeder: &Feeder<'_>, layout: &Layout, changes: &Changes) -> Result<Self> {
+        let seed = feeder.context.tx.seed;
         let read = |kind: Kind| {
-            let rows = columns::concat(&layout.schema, &feeder.collect(layout.side, kind)?)?;
-            let (times, mut timed) = (rows.column(layout.time), rows.clone());
-            if times.null_count() > 0 {
-                if layout.outer {
-                    feeder.emit(
-                        changes,
-                        kind,
-                        layout.padded(&keep(&rows, |row| times.is_null(row))?, feeder.context.tx.seed)?,
-                    )?;
+            let rows = Chunked::new(&layout.schema, feeder.collect(layout.side, kind)?).map(|rows, _| {
+                let (times, mut timed) = (rows.column(layout.time), rows.clone());
+                if times.null_count() > 0 {
+                    if layout.outer {
+                        feeder.emit(changes, kind, layout.padded(&keep(rows, |row| times.is_null(row))?, seed)?)?;
+                    }
+                    timed = keep(rows, |row| times.is_valid(row))?;
                 }
-                timed = keep(&rows, |row| times.is_valid(row))?;
-            }
-            let mut all = timed.columns().to_vec();
-            all[layout.width + 2] = layout.deadlines(&all[layout.time]);
-            layout.keyed(columns::batch(&layout.schema, all)?, feeder.context.tx.seed)
+                let mut all = timed.columns().to_vec();
+                all[layout.width + 2] = layout.deadlines(&all[layout.time]);
+                columns::batch(&layout.schema, all)
+            });
+            layout.keyed(rows?, seed)
         };
         Ok(Self { removed: read(Kind::Removed)?, added: read(Kind::Added)? })
     }
@@ -96,14 +104,12 @@ impl Delta {
         if kind == Kind::Removed { &self.removed } else { &self.added }
     }
 
-    pub fn all(&self, layout: &Layout, seed: u64) -> Result<Cow<'_, Keyed>> {
-        Ok(match self.removed.rows.num_rows() {
-            0 => Cow::Borrowed(&self.added),
-            _ => Cow::Owned(layout.keyed(
-                columns::concat(&layout.schema, &[self.removed.rows.clone(), self.added.rows.clone()])?,
-                seed,
-            )?),
-        })
+    pub fn all(&self, layout: &Layout, seed: u64) -> Result<Keyed> {
+        if self.removed.rows.len() == 0 {
+            return Ok(self.added.clone());
+        }
+        let both = [self.removed.rows.batches(), self.added.rows.batches()].concat();
+        layout.keyed(Chunked::new(&layout.schema, both), seed)
     }
 }
 
@@ -160,17 +166,20 @@ impl Layout {
         time_column(micros(times).iter().map(|&time| (Time(time) + self.wait).0).collect::<Vec<_>>())
     }
 
-    pub fn keyed(&self, rows: RecordBatch, seed: u64) -> Result<Keyed> {
-        let keys: Vec<_> = self.keys.iter().map(|&key| rows.column(key).clone()).collect();
-        let Hashes { high, low } = Hashes::of(&keys, seed)?;
-        let mut order = Sorted::new(&high);
-        let nulls: Vec<_> =
-            keys.iter().filter_map(Array::logical_nulls).filter(|nulls| nulls.null_count() > 0).collect();
-        if !nulls.is_empty() {
-            let can_match = |(_, row): &(u64, u32)| nulls.iter().all(|nulls| nulls.is_valid(*row as usize));
-            (order.hashes, order.positions) = order.hashes.into_iter().zip(order.positions).filter(can_match).unzip();
+    pub fn keyed(&self, rows: Chunked, seed: u64) -> Result<Keyed> {
+        let keys = rows.project(&self.keys)?;
+        let hashes = keys.batches().par_iter().map(|keys| Hashes::of(keys.columns(), seed));
+        let hashes = hashes.collect::<Result<Vec<_>>>()?;
+        let mut order = Sorted::of(hashes.iter().map(|hashes| hashes.high.as_slice()));
+        let mut checks = Vec::with_capacity(rows.len());
+        hashes.into_iter().for_each(|hashes| checks.extend(hashes.low.into_iter().map(u64::cast_signed)));
+        for key in 0..self.keys.len() {
+            if keys.batches().iter().any(|keys| keys.column(key).logical_null_count() > 0) {
+                let present = is_not_null(&keys.column(key)?)?;
+                order.retain(|row| present.value(row));
+            }
         }
-        Ok(Keyed::new(rows, self.time, order, &low.into_iter().map(u64::cast_signed).collect::<Vec<_>>()))
+        Keyed::new(rows, self.time, order, &checks)
     }
 
     /// The stored rows that may pair with `probes`, of the `other` side, less those that the batch `removed`.
@@ -183,73 +192,66 @@ impl Layout {
         removed: &Keyed,
     ) -> Result<Keyed> {
         let earliest: Vec<_> = probes.times.iter().map(|&time| (Time(time) + other.toward.least).0).collect();
-        let found = index.probe(
-            &tx.objects,
-            &self.index.schema,
-            &Probe { hashes: &probes.order.hashes, earliest: Some(&earliest) },
-        )?;
-        let found = self.index.latest(&found)?;
-        let (found_hashes, checks, mut at) = (hashes(found.column(0)), integers(found.column(1)), 0);
-        let gone: HashSet<_> = keys(&removed.rows, self.width).collect();
-        let tombstones = self.retractable.then(|| found.column(found.num_columns() - 1).as_boolean());
-        let finders = keys(&found, 3).enumerate().map(|(row, key)| {
-            at = seek(&probes.order.hashes, at, found_hashes[row]);
-            let finder = (at..probes.checks.len())
-                .take_while(|&at| probes.order.hashes[at] == found_hashes[row])
-                .find(|&at| probes.checks[at] == checks[row]);
-            finder
-                .filter(|_| tombstones.is_none_or(|tombstones| !tombstones.value(row) && !gone.contains(&key)))
-                .map(|at| probes.order.positions[at])
-        });
-        let finders: Vec<_> = finders.collect();
-        let found = keep(&found, |row| finders[row].is_some())?;
-        let finders: arrow::array::UInt32Array = finders.into_iter().flatten().collect();
+        let probe = Probe { hashes: &probes.hashes, earliest: Some(&earliest) };
+        let found = Chunked::new(&self.index.schema, index.probe(&tx.objects, &self.index.schema, &probe)?);
+        let mut latest = self.index.latest_order(&found)?;
+        if self.retractable {
+            let gone: HashSet<_> = removed.rows.batches().iter().flat_map(|rows| keys(rows, self.width)).collect();
+            let stands = found.batches().iter().flat_map(|rows| {
+                let tombstones = rows.column(rows.num_columns() - 1).as_boolean().values();
+                keys(rows, 3).zip(tombstones).map(|(key, is_tombstone)| !is_tombstone && !gone.contains(&key))
+            });
+            let stands: Vec<_> = stands.collect();
+            latest.retain(|row| stands[row]);
+        }
 
-        let columns = (0..self.width + 4).map(|column| {
-            Ok(
-                match (
-                    self.stored.iter().position(|&stored| stored == column),
-                    self.keys.iter().position(|&key| key == column),
-                ) {
-                    (Some(stored), _) => found.column(2 + stored).clone(),
-                    (None, Some(key)) => take(probes.rows.column(other.keys[key]), &finders, None)?,
-                    (None, None) if column == self.width + 2 => self.deadlines(found.column(2)),
-                    (None, None) => state_column(std::iter::repeat_n(state::FINAL, found.num_rows())),
-                },
-            )
+        let (checks, mut at) = (found.column(1)?, 0);
+        let (checks, mut wanted, mut finders) = (integers(&checks), Sorted::default(), Vec::new());
+        for (hash, row) in latest.hashes.into_iter().zip(latest.positions) {
+            at = seek(&probes.hashes, at, hash);
+            let mut alike = (at..probes.hashes.len()).take_while(|&at| probes.hashes[at] == hash);
+            if let Some(finder) = alike.find(|&at| probes.checks[at] == checks[row as usize]) {
+                wanted.hashes.push(hash);
+                wanted.positions.push(row);
+                finders.push(probes.positions[finder]);
+            }
+        }
+        let (of_found, of_finder) = (found.picker(&wanted.positions), probes.rows.picker(&finders));
+        let times = of_found(2)?;
+        let columns = (0..self.width + 4).into_par_iter().map(|column| {
+            let among = |columns: &[usize]| columns.iter().position(|&other| other == column);
+            match (among(&self.stored), among(&self.keys)) {
+                (Some(0), _) => Ok(times.clone()),
+                (Some(stored), _) => of_found(2 + stored),
+                (None, Some(key)) => of_finder(other.keys[key]),
+                (None, None) if column == self.width + 2 => Ok(self.deadlines(&times)),
+                (None, None) => Ok(state_column(std::iter::repeat_n(state::FINAL, finders.len()))),
+            }
         });
-        let order =
-            Sorted { hashes: hashes(found.column(0)).to_vec(), positions: (0..found.num_rows() as u32).collect() };
-        Ok(Keyed::new(
-            columns::batch(&self.schema, columns.collect::<Result<_>>()?)?,
-            self.time,
-            order,
-            integers(found.column(1)),
-        ))
+        let rows = Chunked::of(columns::batch(&self.schema, columns.collect::<Result<_>>()?)?);
+        let order = Sorted { hashes: wanted.hashes, positions: (0..rows.len() as u32).collect() };
+        Keyed::new(rows, self.time, order, integers(&of_found(1)?))
     }
 
     /// Adds the batch's rows to the index, removals first, and drops what no row can need any more.
     pub fn store(&self, feeder: &Feeder<'_>, index: &mut Index, delta: &Delta) -> Result<()> {
         let (tx, settled) = (feeder.context.tx, feeder.marks.after.settled);
-        for (rows, is_removal) in [(&delta.removed, true), (&delta.added, false)] {
-            let Some(newest) = rows
-                .times
-                .iter()
-                .max()
-                .map(|&newest| Time(newest))
-                .filter(|newest| *newest + self.needed_for >= settled || is_removal)
-            else {
+        for (keyed, is_removal) in [(&delta.removed, true), (&delta.added, false)] {
+            let newest = keyed.times.iter().max().map(|&newest| Time(newest));
+            let Some(newest) = newest.filter(|newest| *newest + self.needed_for >= settled || is_removal) else {
                 continue;
             };
-            let mut checks = vec![0; rows.rows.num_rows()];
-            rows.order.positions.iter().zip(rows.checks.iter()).for_each(|(&row, &check)| checks[row as usize] = check);
-            let mut payload = vec![integer_column(checks)];
-            payload.extend(self.stored.iter().map(|&column| rows.rows.column(column).clone()));
-            payload.extend(
-                self.retractable
-                    .then(|| Arc::new(BooleanArray::from(vec![is_removal; rows.rows.num_rows()])) as ArrayRef),
-            );
-            index.add(tx, &self.index, &rows.order, &payload, newest)?;
+            let leading = vec![
+                Arc::new(UInt64Array::new(keyed.hashes.clone(), None)) as ArrayRef,
+                integer_column(Int64Array::new(keyed.checks.clone(), None)),
+                time_column(TimestampMicrosecondArray::new(keyed.times.clone(), None)),
+            ];
+            let rest = keyed.rows.map(|rows, _| {
+                let tombstones = || Arc::new(BooleanArray::from(vec![is_removal; rows.num_rows()])) as ArrayRef;
+                let values = self.stored[1..].iter().map(|&column| rows.column(column).clone());
+                columns::unnamed(values.chain(self.retractable.then(tombstones)).collect())
+            })?;
+            index.add(tx, &self.index, &Rows::gathered(&self.index.schema, leading, rest, &keyed.positions), newest)?;
         }
         index.expire(|newest, _| newest + self.needed_for < settled);
         Ok(())

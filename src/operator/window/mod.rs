@@ -17,8 +17,9 @@ use crate::columns::{
     self, hashes, integer_column, integers, keep, micros, names_and_types, positional_schema, time_type,
 };
 use crate::error::Result;
-use crate::hash::{Hashes, Sorted};
+use crate::hash::Hashes;
 use crate::pipeline::{View, Window};
+use crate::sorted::Sorted;
 use crate::state::{Index, Marks, OperatorState, Probe, STATE, Shape, folder};
 use crate::store::Objects;
 use crate::time::{Period, Span, Time};
@@ -73,7 +74,7 @@ fn stored_versions(objects: &Objects, index: &Index, shape: &Shape, wanted: &Rec
     let exact = found.iter().map(|rows| {
         let (found, mut at) = (hashes(rows.column(0)), 0);
         keep(rows, |row| {
-            at = crate::hash::seek(&order.hashes, at, found[row]);
+            at = crate::sorted::seek(&order.hashes, at, found[row]);
             order.hashes.get(at) == Some(&found[row])
         })
     });

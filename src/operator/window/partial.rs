@@ -20,10 +20,11 @@ use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use super::HEAD;
 use crate::columns::{self, cast_exactly, hashes, integer_column, integers, mask, positional_schema};
 use crate::error::Result;
-use crate::hash::{Hashes, Sorted};
+use crate::hash::Hashes;
 use crate::operator::Feeder;
 use crate::operator::changes::Kind;
 use crate::pipeline::{Fold, Window};
+use crate::sorted::Sorted;
 
 /// One column of a partial row.
 struct Measure {
