@@ -4,8 +4,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch};
-use arrow::compute::{concat, interleave};
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{concat, interleave, take};
 use arrow::datatypes::SchemaRef;
 use rayon::prelude::*;
 
@@ -22,6 +22,12 @@ pub struct Chunked {
     starts: Arc<[usize]>,
     /// The batch of every `GUIDE_ROWS`th row.
     guide: Arc<[u32]>,
+}
+
+enum Places {
+    InOne(UInt32Array),
+    /// Each row's batch, and its place there.
+    InMany(Vec<(usize, usize)>),
 }
 
 impl Chunked {
@@ -66,11 +72,6 @@ impl Chunked {
         Ok(Self::new(&changed[0].schema(), changed))
     }
 
-    /// The rows whose position passes `test`.
-    pub fn keep(&self, test: impl Fn(usize) -> bool + Sync) -> Result<Self> {
-        self.map(|rows, start| columns::keep(rows, |row| test(start + row)))
-    }
-
     /// One column of the rows in `range`.
     pub fn slice(&self, column: usize, range: Range<usize>) -> Result<ArrayRef> {
         let pieces = self.batches.iter().zip(self.starts.windows(2));
@@ -95,10 +96,16 @@ impl Chunked {
             }
             (batch, position as usize - self.starts[batch])
         };
-        let places: Vec<_> = positions.iter().map(place).collect();
+        let places = match self.batches.len() {
+            1 => Places::InOne(positions.to_vec().into()),
+            _ => Places::InMany(positions.iter().map(place).collect()),
+        };
         move |column| {
             let pieces: Vec<&dyn Array> = self.batches.iter().map(|rows| rows.column(column).as_ref()).collect();
-            Ok(interleave(&pieces, &places)?)
+            Ok(match &places {
+                Places::InOne(rows) => take(pieces[0], rows, None)?,
+                Places::InMany(places) => interleave(&pieces, places)?,
+            })
         }
     }
 

@@ -60,6 +60,7 @@ mod pipeline;
 mod query;
 mod reconcile;
 mod run;
+mod sieve;
 mod sink;
 mod sorted;
 mod spool;

@@ -3,8 +3,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
 use arrow::datatypes::SchemaRef;
@@ -16,6 +14,7 @@ use super::Tables;
 use crate::columns::{self, hashes, integers};
 use crate::error::Result;
 use crate::hash::Hashes;
+use crate::sieve::Sieve;
 use crate::sorted::Sorted;
 use crate::spool::{Partitioned, Spool};
 use crate::sql::{self, Function, Half, at, row_hash};
@@ -43,25 +42,6 @@ pub enum Suspects<'a> {
     Within(&'a [Period]),
 }
 
-/// A set of hashes that may wrongly hold a few more.
-struct Sieve(Vec<AtomicU64>);
-
-impl Sieve {
-    fn place(&self, hash: u64) -> (&AtomicU64, u64) {
-        (&self.0[(hash >> 6) as usize % self.0.len()], 1 << (hash & 63))
-    }
-
-    fn add(&self, hash: u64) {
-        let (word, bit) = self.place(hash);
-        word.fetch_or(bit, Relaxed);
-    }
-
-    fn may_hold(&self, hash: u64) -> bool {
-        let (word, bit) = self.place(hash);
-        word.load(Relaxed) & bit != 0
-    }
-}
-
 /// Reads the keys in a source's log as two halves of a hash, each with its event's number.
 struct Keys<'a> {
     tables: &'a Tables,
@@ -85,8 +65,7 @@ impl Keys<'_> {
     }
 
     fn sieve(&self, files: &[DataFile]) -> Result<Sieve> {
-        let words = (row_count(files) as usize / 2 + 1024).min(self.tables.resources.memory / 64);
-        let sieve = Sieve((0..words).map(|_| 0.into()).collect());
+        let sieve = Sieve::new((row_count(files) as usize / 2 + 1024).min(self.tables.resources.memory / 64));
         self.read(files, |ids| {
             hashes(ids.column(0)).iter().for_each(|&hash| sieve.add(hash));
             Ok(())
@@ -141,7 +120,7 @@ impl Copies {
         suspects.retain(|file| file.first + file.rows > unchecked);
         let (few, all) = (row_count(&suspects), row_count(&files));
         let sieve = (2 * few < all).then(|| keys.sieve(&suspects)).transpose()?;
-        let sifted = sieve.as_ref().map_or(all, |sieve| all.min(few + all / 64 * few.div_ceil(sieve.0.len() as u64)));
+        let sifted = sieve.as_ref().map_or(all, |sieve| all.min(few + all / 64 * few.div_ceil(sieve.words() as u64)));
         let parts = Partitioned::new(sifted * EVENT_BYTES, tables.resources.memory / 4 / rayon::current_num_threads());
         keys.read(&files, |ids| {
             let high = hashes(ids.column(0));

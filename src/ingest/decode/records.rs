@@ -7,10 +7,14 @@ use hashbrown::HashMap;
 use memchr::memchr;
 
 use super::{Decoded, Sink, Stop, converter, locate};
+use crate::columns::CHUNK_ROWS;
 use crate::error::Result;
 use crate::ingest::convert::{Converted, plain_name};
 use crate::ingest::scan::{Cell, json};
 use crate::pipeline::{Column, Source};
+
+/// Room for a block's cells is made once this many records have shown their length.
+const SAMPLE_RECORDS: usize = 32;
 
 /// Says what is wrong with a record's text, whatever its syntax.
 pub type Faulty<'a> = dyn Fn(&str) -> Option<&'static str> + 'a;
@@ -112,6 +116,10 @@ pub fn decode_json(
         if let Some(fault) = read.err().or_else(|| faulty(&text[at..end])) {
             cells.iter_mut().for_each(|column| column.truncate(row));
             malformed.push((row, fault.to_owned()));
+        }
+        if row == SAMPLE_RECORDS {
+            let expected = ((bytes.len() - end) / end.div_ceil(row) * 9 / 8).min(CHUNK_ROWS);
+            cells.iter_mut().filter(|column| !column.is_empty()).for_each(|column| column.reserve_exact(expected));
         }
         extents.push(at..end);
         at = json::next_record(bytes, end);

@@ -24,13 +24,19 @@ pub struct Outer<'a> {
 
 /// What a batch did to a side's unmatched rows.
 pub struct Transitions {
-    /// Those that stopped being unmatched. It may also hold rows that were matched already, if they were not yet shown.
-    matched: RecordBatch,
-    /// Those that started, before their deadline.
-    waiting: Vec<RecordBatch>,
-    /// Those that started, after it.
-    overdue: RecordBatch,
+    /// Those that stopped being unmatched. Before their deadline it may also hold rows that were
+    /// matched already, and has only what removes them from a timeline.
+    matched: ByDeadline,
+    unmatched: ByDeadline,
 }
+
+struct ByDeadline {
+    before: Vec<RecordBatch>,
+    after: RecordBatch,
+}
+
+/// Some rows, and which of them are meant.
+type Chosen<'a> = (&'a Keyed, &'a (dyn Fn(usize) -> bool + Sync));
 
 impl Outer<'_> {
     /// The rows that are at one of `stages` by `marks`. EARLY here means not yet shown.
@@ -63,27 +69,35 @@ impl Outer<'_> {
         doubtful.iter().enumerate().for_each(|(at, &row)| steady[row as usize] = partnered.get(at));
 
         let can_change = |row: usize| !steady[row] && stage(row) != state::FINAL;
-        let matched = [
-            delta.removed.rows.keep(|row| !before.delta.get(row))?,
-            kept.rows.keep(|row| gained(row) && can_change(row))?,
-        ];
-        let unmatched = |is_overdue: bool| -> Result<Vec<RecordBatch>> {
-            let keep_of = |rows: &Chunked, is_unmatched: &(dyn Fn(usize) -> bool + Sync)| {
-                rows.map(|rows, start| {
-                    let deadlines = micros(rows.column(due));
-                    keep(rows, |row| {
-                        (Time(deadlines[row]) < marks.after.closed) == is_overdue && is_unmatched(start + row)
-                    })
-                })
-            };
-            let new = keep_of(&delta.added.rows, &|row| !after.delta.get(row))?;
-            Ok([new.batches(), keep_of(&kept.rows, &|row| lost(row) && can_change(row))?.batches()].concat())
-        };
+        let matched: [Chosen<'_>; 2] =
+            [(&delta.removed, &|row| !before.delta.get(row)), (kept, &|row| gained(row) && can_change(row))];
+        let unmatched: [Chosen<'_>; 2] =
+            [(&delta.added, &|row| !after.delta.get(row)), (kept, &|row| lost(row) && can_change(row))];
         Ok(Transitions {
-            matched: columns::concat(&self.layout.schema, &[matched[0].batches(), matched[1].batches()].concat())?,
-            waiting: unmatched(false)?,
-            overdue: columns::concat(&self.layout.schema, &unmatched(true)?)?,
+            matched: self.by_deadline(matched, marks.before.closed, |rows| self.layout.timeline.removals_of(rows))?,
+            unmatched: self.by_deadline(unmatched, marks.after.closed, |rows| Ok(rows.clone()))?,
         })
+    }
+
+    /// `waiting` gives the columns that are wanted of rows whose deadline is not before `closed`.
+    fn by_deadline(
+        &self,
+        chosen: [Chosen<'_>; 2],
+        closed: Time,
+        waiting: impl Fn(&RecordBatch) -> Result<RecordBatch> + Sync,
+    ) -> Result<ByDeadline> {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        for (keyed, is_meant) in chosen {
+            for (is_past, kept) in [(false, &mut before), (true, &mut after)] {
+                let rows = keyed.rows.map(|rows, start| {
+                    let deadlines = micros(rows.column(self.layout.width + 2));
+                    let wanted = if is_past { rows.clone() } else { waiting(rows)? };
+                    keep(&wanted, |row| (Time(deadlines[row]) < closed) == is_past && is_meant(start + row))
+                });
+                kept.extend_from_slice(rows?.batches());
+            }
+        }
+        Ok(ByDeadline { before, after: columns::concat(&self.layout.schema, &after)? })
     }
 
     fn emit(&self, kind: Kind, rows: &RecordBatch, marks: Marks) -> Result<()> {
@@ -102,37 +116,41 @@ impl Outer<'_> {
         )
     }
 
-    pub fn step(&self, (waiting, overdue): (&mut Timeline, &mut Timeline), transitions: &Transitions) -> Result<()> {
-        let matched = &transitions.matched;
+    pub fn step(
+        &self,
+        (waiting, overdue): (&mut Timeline, &mut Timeline),
+        Transitions { matched, unmatched }: &Transitions,
+    ) -> Result<()> {
         let (tx, marks, shape) = (self.feeder.context.tx, self.feeder.marks, &self.layout.timeline);
-        self.emit(Kind::Removed, matched, marks.before)?;
-        self.emit(Kind::Added, &transitions.overdue, marks.after)?;
+        self.emit(Kind::Removed, &matched.after, marks.before)?;
+        self.emit(Kind::Added, &unmatched.after, marks.after)?;
+        let matched_late = [shape.removals_of(&self.at_stage(&matched.after, marks.before, &[state::ON_TIME])?)?];
 
-        let deadlines = micros(matched.column(shape.time));
         // Of the rows that the watermark passes, those that this batch has dealt with already.
-        let passed = |stage: i8| -> HashSet<_> {
-            let is_passed = |due: i64| state_at(due, marks.before) == stage && state_at(due, marks.after) > stage;
-            keys(matched, shape.key).zip(deadlines).filter(|(_, due)| is_passed(**due)).map(|(key, _)| key).collect()
+        let passed = |removals: &[RecordBatch], period: Period| -> HashSet<_> {
+            let all = removals.iter().flat_map(|rows| keys(rows, 1).zip(micros(rows.column(0))));
+            all.filter(|(_, due)| period.contains(Time(**due))).map(|(key, _)| key).collect()
         };
         let without = |rows: &RecordBatch, gone: &HashSet<_>| {
             let stays: Vec<_> = keys(rows, shape.key).map(|key| !gone.contains(&key)).collect();
             keep(rows, |row| stays[row])
         };
-        let follow = |timeline: &mut Timeline, stage: i8, rows: &[RecordBatch]| {
-            let removals = keep(&shape.removals_of(matched)?, |row| state_at(deadlines[row], marks.before) == stage)?;
-            timeline.change(tx, shape, &[removals], rows)
-        };
 
         if let Some(period) = Period::until(marks.before.settled, marks.after.settled) {
-            let gone = passed(state::ON_TIME);
+            let gone = passed(&matched_late, period);
             overdue.read(&tx.objects, shape, period, |rows| {
                 self.emit(Kind::Finalized, &without(&rows, &gone)?, marks.after)
             })?;
         }
         overdue.expire(marks.after.settled);
-        follow(overdue, state::ON_TIME, &[self.at_stage(&transitions.overdue, marks.after, &[state::ON_TIME])?])?;
+        overdue.change(
+            tx,
+            shape,
+            &matched_late,
+            &[self.at_stage(&unmatched.after, marks.after, &[state::ON_TIME])?],
+        )?;
         if let Some(period) = Period::until(marks.before.closed, marks.after.closed) {
-            let gone = passed(state::EARLY);
+            let gone = passed(&matched.before, period);
             waiting.read(&tx.objects, shape, period, |rows| {
                 let rows = without(&rows, &gone)?;
                 self.emit(Kind::Added, &rows, marks.after)?;
@@ -140,6 +158,6 @@ impl Outer<'_> {
             })?;
         }
         waiting.expire(marks.after.closed);
-        follow(waiting, state::EARLY, &transitions.waiting)
+        waiting.change(tx, shape, &matched.before, &unmatched.before)
     }
 }

@@ -1,9 +1,10 @@
 //! Finds the pairs between two sets of rows by walking both in hash order. Pairs leave a chunk at a
-//! time, so a hot key needs no more memory than a cold one.
+//! time, so a hot key needs no more memory than a cold one, and in the order of one side's rows, in
+//! which they are several times quicker to gather and write.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use arrow::compute::filter_record_batch;
 use rayon::prelude::*;
@@ -13,8 +14,9 @@ use crate::columns::{CHUNK_ROWS, micros, time_column};
 use crate::error::Result;
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind, state_column, states};
-use crate::pipeline::Join;
+use crate::pipeline::{Join, Offsets};
 use crate::sorted::seek;
+use crate::time::Time;
 
 /// For each row, whether it has been in a pair.
 pub struct Flags(Vec<AtomicBool>);
@@ -29,6 +31,44 @@ impl Flags {
     }
 }
 
+/// For each row of one side, where the rows with its key and a time in bounds lie in the other's order.
+struct Partners(Vec<[AtomicU32; 2]>);
+
+impl Partners {
+    fn find(own: &Keyed, other: &Keyed, toward: Offsets) -> Self {
+        let found = Self((0..own.rows.len()).map(|_| Default::default()).collect());
+        own.hashes.par_chunks(CHUNK_ROWS).enumerate().for_each(|(piece, hashes)| {
+            let mut start = 0;
+            for (at, &hash) in (piece * CHUNK_ROWS..).zip(hashes) {
+                start = seek(&other.hashes, start, hash);
+                if other.hashes.get(start) != Some(&hash) {
+                    continue;
+                }
+                let end = hash.checked_add(1).map_or(other.hashes.len(), |next| seek(&other.hashes, start, next));
+                let (check, time) = (own.checks[at], Time(own.times[at]));
+                let with_key = between(&other.checks, start..end, check, check);
+                let timely = between(&other.times, with_key, (time + toward.least).0, (time + toward.greatest).0);
+                let [first, end] = &found.0[own.positions[at] as usize];
+                first.store(timely.start as u32, Relaxed);
+                end.store(timely.end as u32, Relaxed);
+            }
+        });
+        found
+    }
+
+    fn of(&self, row: usize) -> Range<usize> {
+        let [first, end] = self.0[row].each_ref().map(|bound| bound.load(Relaxed) as usize);
+        first..end
+    }
+}
+
+/// The part of `range`, in which `values` ascend, that has those from `least` to `greatest`.
+#[inline]
+fn between(values: &[i64], range: Range<usize>, least: i64, greatest: i64) -> Range<usize> {
+    let start = range.start + values[range.clone()].partition_point(|&value| value < least);
+    start..start + values[start..range.end].partition_point(|&value| value <= greatest)
+}
+
 pub struct Pairing<'a> {
     pub feeder: &'a Feeder<'a>,
     pub join: &'a Join,
@@ -40,42 +80,23 @@ type Sides<'a> = [(&'a Keyed, &'a Flags); 2];
 
 impl Pairing<'_> {
     pub fn run(&self, sides: Sides<'_>) -> Result<()> {
-        let length = if sides[1].0.times.is_empty() { 0 } else { sides[0].0.times.len() };
-        let piece = length.div_ceil(2 * rayon::current_num_threads()).clamp(1024, 4 * CHUNK_ROWS);
-        (0..length)
-            .into_par_iter()
-            .step_by(piece)
-            .try_for_each(|start| self.walk(sides, start..length.min(start + piece)))
-    }
-
-    fn walk(&self, sides: Sides<'_>, range: Range<usize>) -> Result<()> {
-        let [(left, _), (right, _)] = sides;
-        let (mut lefts, mut rights, mut run) = (Vec::new(), Vec::new(), 0..0);
-        for at in range {
-            let (hash, time) = (left.hashes[at], left.times[at]);
-            if run.is_empty() || right.hashes[run.start] != hash {
-                let start = seek(&right.hashes, run.end, hash);
-                let end = match right.hashes.get(start) == Some(&hash) {
-                    true => hash.checked_add(1).map_or(right.times.len(), |next| seek(&right.hashes, start, next)),
-                    false => start,
-                };
-                run = start..end;
-            }
-            let (earliest, latest) =
-                (time.saturating_add(self.join.matching.least.0), time.saturating_add(self.join.matching.greatest.0));
-            let first = run.start + right.times[run.clone()].partition_point(|&time| time < earliest);
-            for partner in (first..run.end)
-                .take_while(|&partner| right.times[partner] <= latest)
-                .filter(|&partner| right.checks[partner] == left.checks[at])
-            {
-                lefts.push(left.positions[at]);
-                rights.push(right.positions[partner]);
-                if lefts.len() == CHUNK_ROWS {
-                    self.finish(sides, [std::mem::take(&mut lefts), std::mem::take(&mut rights)])?;
+        let leader = usize::from(sides[1].0.rows.len() < sides[0].0.rows.len());
+        let (own, other) = (sides[leader].0, sides[1 - leader].0);
+        let partners = Partners::find(own, other, Join::toward(self.join.matching, leader));
+        let piece = own.rows.len().div_ceil(2 * rayon::current_num_threads()).clamp(1024, CHUNK_ROWS);
+        (0..own.rows.len()).into_par_iter().step_by(piece).try_for_each(|start| {
+            let mut candidates = [Vec::new(), Vec::new()];
+            for row in start..own.rows.len().min(start + piece) {
+                for &partner in &other.positions[partners.of(row)] {
+                    candidates[leader].push(row as u32);
+                    candidates[1 - leader].push(partner);
+                    if candidates[0].len() == CHUNK_ROWS {
+                        self.finish(sides, std::mem::take(&mut candidates))?;
+                    }
                 }
             }
-        }
-        self.finish(sides, [lefts, rights])
+            self.finish(sides, candidates)
+        })
     }
 
     /// Tests the rest of the condition on candidate pairs, and flags and emits those that pass.

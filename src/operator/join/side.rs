@@ -46,7 +46,7 @@ pub struct Layout {
     other_types: Vec<DataType>,
 }
 
-/// Rows, and the order by hash and time of those that can match.
+/// Rows, and the order by hash, check and time of those that can match.
 #[derive(Clone)]
 pub struct Keyed {
     pub rows: Chunked,
@@ -63,19 +63,24 @@ pub struct Delta {
 }
 
 impl Keyed {
-    fn new(rows: Chunked, time: usize, mut order: Sorted, checks: &[i64]) -> Result<Self> {
-        let times = rows.column(time)?;
-        let (times, mut start) = (micros(&times), 0);
-        for run in order.hashes.chunk_by(PartialEq::eq) {
+    /// `checks` and `times` are in `order`.
+    fn new(rows: Chunked, order: Sorted, mut checks: Vec<i64>, mut times: Vec<i64>) -> Self {
+        let (Sorted { hashes, mut positions }, mut start, mut alike) = (order, 0, Vec::new());
+        for run in hashes.chunk_by(PartialEq::eq) {
             if run.len() > 1 {
-                order.positions[start..start + run.len()].sort_by_key(|&row| times[row as usize]);
+                alike.extend((start..start + run.len()).map(|at| (checks[at], times[at], positions[at])));
+                alike.sort_unstable();
+                (start..).zip(alike.drain(..)).for_each(|(at, row)| (checks[at], times[at], positions[at]) = row);
             }
             start += run.len();
         }
-        let ordered = |values: &[i64]| order.positions.iter().map(|&row| values[row as usize]).collect();
-        let (checks, times) = (ordered(checks), ordered(times));
-        Ok(Self { rows, positions: order.positions.into(), hashes: order.hashes.into(), checks, times })
+        Self { rows, positions: positions.into(), hashes: hashes.into(), checks: checks.into(), times: times.into() }
     }
+}
+
+/// The `values` at `positions`.
+fn picked<T: Copy>(values: &[T], positions: &[u32]) -> Vec<T> {
+    positions.iter().map(|&row| values[row as usize]).collect()
 }
 
 impl Delta {
@@ -179,7 +184,9 @@ impl Layout {
                 order.retain(|row| present.value(row));
             }
         }
-        Keyed::new(rows, self.time, order, &checks)
+        let (checks, times) =
+            (picked(&checks, &order.positions), picked(micros(&rows.column(self.time)?), &order.positions));
+        Ok(Keyed::new(rows, order, checks, times))
     }
 
     /// The stored rows that may pair with `probes`, of the `other` side, less those that the batch `removed`.
@@ -213,24 +220,30 @@ impl Layout {
             if let Some(finder) = alike.find(|&at| probes.checks[at] == checks[row as usize]) {
                 wanted.hashes.push(hash);
                 wanted.positions.push(row);
-                finders.push(probes.positions[finder]);
+                finders.push(u64::from(probes.positions[finder]));
             }
         }
-        let (of_found, of_finder) = (found.picker(&wanted.positions), probes.rows.picker(&finders));
-        let times = of_found(2)?;
+        let (checks, times) = (picked(checks, &wanted.positions), picked(micros(&found.column(2)?), &wanted.positions));
+
+        // In the order of the rows that found them, both sides of their pairs are read from front to back.
+        let by_finder = Sorted::new(&finders);
+        let finders: Vec<_> = by_finder.hashes.into_iter().map(|finder| finder as u32).collect();
+        let (of_found, of_finder) =
+            (found.picker(&picked(&wanted.positions, &by_finder.positions)), probes.rows.picker(&finders));
+        (0..).zip(&by_finder.positions).for_each(|(row, &at)| wanted.positions[at as usize] = row);
+        let own_times = time_column(picked(&times, &by_finder.positions));
         let columns = (0..self.width + 4).into_par_iter().map(|column| {
             let among = |columns: &[usize]| columns.iter().position(|&other| other == column);
             match (among(&self.stored), among(&self.keys)) {
-                (Some(0), _) => Ok(times.clone()),
+                (Some(0), _) => Ok(own_times.clone()),
                 (Some(stored), _) => of_found(2 + stored),
                 (None, Some(key)) => of_finder(other.keys[key]),
-                (None, None) if column == self.width + 2 => Ok(self.deadlines(&times)),
+                (None, None) if column == self.width + 2 => Ok(self.deadlines(&own_times)),
                 (None, None) => Ok(state_column(std::iter::repeat_n(state::FINAL, finders.len()))),
             }
         });
         let rows = Chunked::of(columns::batch(&self.schema, columns.collect::<Result<_>>()?)?);
-        let order = Sorted { hashes: wanted.hashes, positions: (0..rows.len() as u32).collect() };
-        Keyed::new(rows, self.time, order, integers(&of_found(1)?))
+        Ok(Keyed::new(rows, wanted, checks, times))
     }
 
     /// Adds the batch's rows to the index, removals first, and drops what no row can need any more.

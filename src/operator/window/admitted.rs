@@ -63,7 +63,7 @@ pub fn step(
     };
     let wanted: HashMap<_, _> =
         ids(&groups).into_iter().zip(0i64..).filter(|(_, group)| stale[*group as usize]).collect();
-    let mut versions = stored_versions(&tx.objects, index, shape, &keep(&groups, |group| stale[group])?)?;
+    let mut versions = stored_versions(&tx.objects, index, shape, &[keep(&groups, |group| stale[group])?])?;
     index.add_rows(tx, shape, &new)?;
     if wanted.is_empty() {
         return Ok(groups);

@@ -42,7 +42,7 @@ pub fn step(
             head(&values.columns()[..=window.keys], values.column(time), tx.seed.wrapping_add(aggregate as u64))?;
         let deltas = columns::batch(&shape.schema, [&head, &values.columns()[window.keys + 1..]].concat())?;
 
-        let stored = shape.latest(&stored_versions(&tx.objects, index, shape, &deltas)?)?;
+        let stored = shape.latest(&stored_versions(&tx.objects, index, shape, std::slice::from_ref(&deltas))?)?;
         let rows = columns::concat(&shape.schema, &[deltas, stored])?;
         let groups = Groups::new(&rows);
         let (mut before, mut after) = (vec![0; groups.firsts.len()], vec![0; groups.firsts.len()]);

@@ -10,6 +10,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
 use arrow::datatypes::DataType::{Int64, UInt64};
 
+use rayon::prelude::*;
+
 use self::partial::{Groups, Measures};
 use super::Feeder;
 use super::changes::{Changes, Kind, state_at, state_column, states};
@@ -66,14 +68,19 @@ fn head(identity: &[ArrayRef], time: &ArrayRef, seed: u64) -> Result<Vec<ArrayRe
 }
 
 /// Every stored version of the rows that have the hashes of `wanted`, oldest first.
-fn stored_versions(objects: &Objects, index: &Index, shape: &Shape, wanted: &RecordBatch) -> Result<Vec<RecordBatch>> {
-    let order = Sorted::new(hashes(wanted.column(0)));
-    let windows = micros(wanted.column(2));
+fn stored_versions(
+    objects: &Objects,
+    index: &Index,
+    shape: &Shape,
+    wanted: &[RecordBatch],
+) -> Result<Vec<RecordBatch>> {
+    let order = Sorted::of(wanted.iter().map(|rows| hashes(rows.column(0))));
+    let windows = wanted.iter().map(|rows| micros(rows.column(2))).collect::<Vec<_>>().concat();
     let earliest: Vec<_> = order.positions.iter().map(|&row| windows[row as usize]).collect();
     let found = index.probe(objects, &shape.schema, &Probe { hashes: &order.hashes, earliest: Some(&earliest) })?;
-    let exact = found.iter().map(|rows| {
+    let exact = found.into_par_iter().map(|rows| {
         let (found, mut at) = (hashes(rows.column(0)), 0);
-        keep(rows, |row| {
+        keep(&rows, |row| {
             at = crate::sorted::seek(&order.hashes, at, found[row]);
             order.hashes.get(at) == Some(&found[row])
         })
@@ -87,15 +94,17 @@ pub fn step(feeder: &Feeder<'_>, window: &Window, state: &mut OperatorState, cha
     let measures = Measures::new(window);
     let (removed, added) = (partial::fold(feeder, window, Kind::Removed)?, partial::fold(feeder, window, Kind::Added)?);
     let as_groups = |partials: Vec<Vec<ArrayRef>>| {
-        let rows = partials.into_iter().map(|row| {
+        let rows = partials.into_par_iter().map(|row| {
             columns::batch(&shape.schema, [head(&row[..window.keys], &row[input.time], tx.seed)?, row].concat())
         });
-        columns::concat(&shape.schema, &rows.collect::<Result<Vec<_>>>()?)
+        rows.collect::<Result<Vec<_>>>()
     };
     let distinct =
         distinct::step(feeder, window, &mut state.distinct, &distinct_shape, &removed.distinct, &added.distinct)?;
-    let (withdrawn, arrived) = (as_groups(removed.partials)?, as_groups([added.partials, distinct].concat())?);
-    let touched = columns::concat(&shape.schema, &[measures.negated(&withdrawn)?, arrived])?;
+    let withdrawn = columns::concat(&shape.schema, &as_groups(removed.partials)?)?;
+    let mut touched = vec![measures.negated(&withdrawn)?];
+    touched.extend(as_groups(added.partials.into_iter().chain(distinct).collect())?);
+    let touched_rows = columns::row_count(&touched);
 
     let mut versions = stored_versions(&tx.objects, &state.groups, &shape, &touched)?;
     for passed in [
@@ -107,12 +116,14 @@ pub fn step(feeder: &Feeder<'_>, window: &Window, state: &mut OperatorState, cha
     {
         versions.extend(state.groups.scan(&tx.objects, &shape, passed)?);
     }
-    let before = shape.latest(&versions)?;
-    let rows = columns::concat(&shape.schema, &[touched.clone(), before.clone()])?;
+    touched.push(shape.latest(&versions)?);
+    let rows = columns::concat(&shape.schema, &touched)?;
+    drop((versions, touched));
+    let before = rows.slice(touched_rows, rows.num_rows() - touched_rows);
     let groups = Groups::new(&rows);
     let mut after = measures.combine(&rows, &groups)?;
     // A group's first row is one of the batch's, if it has any.
-    let is_touched = |group: usize| (groups.firsts[group] as usize) < touched.num_rows();
+    let is_touched = |group: usize| (groups.firsts[group] as usize) < touched_rows;
     if window.keeps_rows(input.is_retractable()) {
         let stale = measures.stale(&after, &withdrawn, &groups.ids[..withdrawn.num_rows()], is_touched)?;
         after = admitted::step(

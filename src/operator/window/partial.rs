@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::kernels::numeric::neg;
-use arrow::compute::nullif;
+use arrow::compute::{nullif, take};
 use arrow::datatypes::DataType;
 use datafusion::functions_aggregate::count::count_udaf;
 use datafusion::functions_aggregate::sum::sum_udaf;
@@ -16,6 +16,7 @@ use datafusion::physical_expr::aggregate::AggregateExprBuilder;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use rayon::prelude::*;
 
 use super::HEAD;
 use crate::columns::{self, cast_exactly, hashes, integer_column, integers, mask, positional_schema};
@@ -132,12 +133,17 @@ impl Measures {
 
     /// One row for each group. An aggregate that cannot be merged keeps its last value.
     pub fn combine(&self, rows: &RecordBatch, groups: &Groups) -> Result<RecordBatch> {
-        let mut combined = columns::take(rows, groups.firsts.clone())?.columns().to_vec();
-        for (at, measure) in self.placed().filter(|(_, measure)| measure.fold != Fold::Whole) {
-            let function = if measure.fold == Fold::Extreme { measure.function.clone() } else { sum_udaf() };
-            combined[at] = aggregate(&function, rows.column(at), &groups.ids, groups.firsts.len(), &measure.kind)?;
-        }
-        columns::batch(rows.schema_ref(), combined)
+        let firsts = UInt32Array::from(groups.firsts.clone());
+        let combined = rows.columns().par_iter().enumerate().map(|(at, column)| {
+            match at.checked_sub(HEAD + self.keys).map(|measure| &self.all[measure]) {
+                Some(measure) if measure.fold != Fold::Whole => {
+                    let function = if measure.fold == Fold::Extreme { measure.function.clone() } else { sum_udaf() };
+                    aggregate(&function, column, &groups.ids, firsts.len(), &measure.kind)
+                }
+                _ => Ok(take(column, &firsts, None)?),
+            }
+        });
+        columns::batch(rows.schema_ref(), combined.collect::<Result<_>>()?)
     }
 
     /// Which of `groups` must be recomputed from their rows. `ids` are the groups of `withdrawn`.

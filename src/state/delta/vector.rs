@@ -7,13 +7,15 @@ use std::sync::Arc;
 use deltalake_core::kernel::{DeletionVectorDescriptor, StorageType};
 use hashbrown::HashMap;
 use rayon::prelude::*;
-use roaring::RoaringTreemap;
+use roaring::{RoaringBitmap, RoaringTreemap};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Published;
 use crate::columns::{keys, micros};
 use crate::error::{Error, Result};
+use crate::sieve::Sieve;
 use crate::state::{Timeline, TimelineShape};
 use crate::store::{DataFile, Reader, Transaction};
 use crate::time::Time;
@@ -57,29 +59,43 @@ impl Vector {
 }
 
 /// The removals that some vector does not yet know of.
-#[derive(Default)]
 struct Removals {
     /// For each key, the newest layer that removes it.
     layers: HashMap<(i64, i64), usize>,
+    /// Of the keys. A window's rows all have one time, so any of them may have to be looked for.
+    sieve: Sieve,
     /// Ascending.
     times: Vec<i64>,
 }
 
+/// A key's first half is a hash, or else zero beside an event's number.
+fn spread((high, low): (i64, i64)) -> u64 {
+    if high == 0 { xxh3_64(&low.to_le_bytes()) } else { high.cast_unsigned() }
+}
+
 impl Removals {
     fn read(tx: &Transaction, timeline: &Timeline, shape: &TimelineShape) -> Result<Self> {
-        let (mut found, mut follows_new_rows, schema) = (Self::default(), false, shape.stored_removals()?);
+        let (mut batches, mut follows_new_rows, schema) = (Vec::new(), false, shape.stored_removals()?);
         for (layer, (rows, removals)) in timeline.layers().enumerate() {
             if let Some(file) = removals.filter(|file| follows_new_rows || tx.has_written(file)) {
-                for removals in Reader::open(&tx.objects, file)?.rows(&schema)? {
-                    found.layers.extend(keys(&removals, 1).map(|key| (key, layer)));
-                    found.times.extend(micros(removals.column(0)));
-                }
+                batches.extend(Reader::open(&tx.objects, file)?.rows(&schema)?.into_iter().map(|rows| (layer, rows)));
             }
             follows_new_rows |= rows.is_some_and(|file| tx.has_written(file));
+        }
+        let count = batches.iter().map(|(_, removals)| removals.num_rows()).sum();
+        let mut found = Self { layers: HashMap::with_capacity(count), sieve: Sieve::new(count / 2), times: Vec::new() };
+        for (layer, removals) in batches {
+            found.layers.extend(keys(&removals, 1).map(|key| (key, layer)));
+            keys(&removals, 1).for_each(|key| found.sieve.add(spread(key)));
+            found.times.extend(micros(removals.column(0)));
         }
         found.times.sort_unstable();
         found.times.dedup();
         Ok(found)
+    }
+
+    fn cancel(&self, key: (i64, i64), layer: usize) -> bool {
+        self.sieve.may_hold(spread(key)) && self.layers.get(&key) > Some(&layer)
     }
 
     fn any_between(&self, from: Time, to: Time) -> bool {
@@ -115,8 +131,9 @@ pub(super) fn update(
         let mut positions = ranges.iter().cloned().flatten();
         for rows in reader.rows_in(&schema, &ranges)? {
             let each = micros(rows.column(0)).iter().zip(keys(&rows, 1)).zip(&mut positions);
-            let gone = each.filter(|((time, key), _)| Time(**time) < floor || removals.layers.get(key) > Some(&layer));
-            hidden.extend(gone.map(|(_, position)| position as u64));
+            let gone = each.filter(|((time, key), _)| Time(**time) < floor || removals.cancel(*key, layer));
+            let gone: RoaringBitmap = gone.map(|(_, position)| position as u32).collect();
+            hidden |= RoaringTreemap::from_bitmaps([(0, gone)].into_iter().filter(|(_, gone)| !gone.is_empty()));
         }
         let is_same = hidden.len() == old.map_or(0, |old| old.file.rows);
         let vector = if is_same { old.cloned() } else { Some(Vector::write(tx, &shape.folder, &hidden)?) };

@@ -2,6 +2,7 @@
 //! library takes such values one at a time, at several times the cost; it still frames the pages, and
 //! writes every other column.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringViewArray};
@@ -138,7 +139,11 @@ impl Values {
                 page.extend(all[range].iter().flat_map(|&value| (value as i32).to_le_bytes()));
             }
             Self::Integers { all, .. } => page.extend(all[range].iter().flat_map(|value| value.to_le_bytes())),
-            Self::Text(text) => range.for_each(|row| plain_text(text.value(row), page)),
+            Self::Text(text) => {
+                // Gathered text is scattered, and so short a loop has many of its cache misses under way at once.
+                black_box(range.clone().fold(0, |all, row| all ^ text.value(row).bytes().next().unwrap_or(0)));
+                range.for_each(|row| plain_text(text.value(row), page));
+            }
             Self::Choices(dictionary) => {
                 let width = pack::width_of(u64::from(dictionary.entries - 1));
                 page.push(width as u8);
