@@ -113,6 +113,15 @@ pub fn keep(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<Recor
     Ok(filter_record_batch(rows, &mask(rows.num_rows(), test))?)
 }
 
+/// The rows of `batches` whose flag is set. `flags` count through them all.
+pub fn keep_flagged(batches: &[RecordBatch], mut flags: &[bool]) -> Result<Vec<RecordBatch>> {
+    let kept = batches.iter().map(|rows| {
+        let flags = flags.split_off(..rows.num_rows()).unwrap_or_default();
+        keep(rows, |row| flags[row])
+    });
+    kept.collect()
+}
+
 /// As [`keep`], but where the rows that pass lie in long runs, those are not copied.
 pub fn keep_runs(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<Vec<RecordBatch>> {
     const LEAST_MEAN_RUN: usize = 512;

@@ -50,6 +50,7 @@ mod chunked;
 #[cfg(feature = "cluster")]
 pub mod cluster;
 mod columns;
+mod disk;
 mod error;
 mod explain;
 mod hash;

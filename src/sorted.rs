@@ -36,13 +36,12 @@ impl Sorted {
             let ends = distribute(piece, first.., scale, buckets, &mut dealt.hashes, &mut dealt.positions);
             (dealt, ends)
         });
-        let dealt: Vec<_> = dealt.collect();
+        let (dealt, mut sorted) = rayon::join(|| dealt.collect::<Vec<_>>(), || Self::zeroed(length));
         let shares = |bucket: usize| {
             let start = move |ends: &[u32]| bucket.checked_sub(1).map_or(0, |before| ends[before] as usize);
             dealt.iter().map(move |(piece, ends)| (piece, start(ends)..ends[bucket] as usize))
         };
 
-        let mut sorted = Self::zeroed(length);
         let (mut hashes, mut positions) = (&mut sorted.hashes[..], &mut sorted.positions[..]);
         let places = (0..buckets).filter_map(|bucket| {
             let length = shares(bucket).map(|(_, share)| share.len()).sum();

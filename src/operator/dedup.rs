@@ -14,9 +14,9 @@ use crate::ingest::judge::identify;
 use crate::pipeline::Source;
 use crate::sorted::{Sorted, seek};
 use crate::state::schemas::{SEQUENCE, SourceTables};
-use crate::state::{Probe, STATE, Shape, SourceState, folder};
+use crate::state::{Index, Probe, STATE, Shape, SourceState, folder};
 use crate::store::Transaction;
-use crate::time::Span;
+use crate::time::{Span, Time};
 
 /// Each id: the hash of its key, its fingerprint, and its number in the event log.
 pub fn shape(source: &str, lifetime: Span) -> Shape {
@@ -36,9 +36,36 @@ pub struct Deduplicated {
     pub accepted: Vec<bool>,
     /// Each conflicting row with what is known of the first: the columns of the conflicts table.
     pub conflicts: Vec<RecordBatch>,
-    /// The index's new segment.
-    pub order: Sorted,
-    pub payload: Chunked,
+    pub ids: NewIds,
+}
+
+/// What a batch adds to the index.
+pub struct NewIds {
+    /// Of all its rows.
+    order: Sorted,
+    fingerprints: Vec<u64>,
+    accepted: Vec<bool>,
+    /// The number of its first new event.
+    first: i64,
+    renewed: Vec<(usize, Remembered)>,
+}
+
+impl NewIds {
+    /// They are kept at least until `expires`.
+    pub fn add_to(self, tx: &Transaction, source: &str, index: &mut Index, expires: Time) -> Result<()> {
+        let Self { mut order, mut fingerprints, accepted: mut indexed, first, renewed } = self;
+        let mut next = first - 1;
+        let mut numbers: Vec<_> = indexed.iter().map(|&is_new| (next += i64::from(is_new), next).1).collect();
+        // An id must outlast the rows that conflicted with it too, so it enters this segment again.
+        for (row, id) in renewed {
+            (indexed[row], fingerprints[row], numbers[row]) = (true, id.fingerprint, id.number);
+        }
+        order.retain(|row| indexed[row]);
+        let fingerprints: Vec<_> = fingerprints.into_iter().map(u64::cast_signed).collect();
+        let payload = columns::unnamed(vec![integer_column(fingerprints), integer_column(numbers)])?;
+        let shape = shape(source, Span::ZERO);
+        index.add(tx, &shape, &shape.ordered(&mut order, Chunked::of(payload)), expires)
+    }
 }
 
 /// An id that the index holds, and where rows with its hash start in the batch's order.
@@ -63,7 +90,7 @@ pub fn deduplicate(
     rows: &[RecordBatch],
     ids: Vec<Hashes>,
 ) -> Result<Deduplicated> {
-    let (mut order, mut fingerprints) = rayon::join(
+    let (order, fingerprints) = rayon::join(
         || Sorted::of(ids.iter().map(|ids| ids.high.as_slice())),
         || ids.iter().map(|ids| ids.low.as_slice()).collect::<Vec<_>>().concat(),
     );
@@ -94,19 +121,9 @@ pub fn deduplicate(
     }
     let Settled { conflicts, renewed } = settle(tx, source, state, rows, &disputes, &fingerprints, &mut accepted)?;
 
-    let mut next = state.log.appended.cast_signed() - 1;
-    let mut numbers: Vec<_> = accepted.iter().map(|&is_new| (next += i64::from(is_new), next).1).collect();
-    // An id must outlast the rows that conflicted with it too, so it enters this segment again.
-    let mut indexed = accepted.clone();
-    for (row, id) in renewed {
-        (indexed[row], fingerprints[row], numbers[row]) = (true, id.fingerprint, id.number);
-    }
-    order.retain(|row| indexed[row]);
-    let payload = vec![
-        integer_column(fingerprints.into_iter().map(u64::cast_signed).collect::<Vec<_>>()),
-        integer_column(numbers),
-    ];
-    Ok(Deduplicated { accepted, conflicts, order, payload: Chunked::of(columns::unnamed(payload)?) })
+    let ids =
+        NewIds { order, fingerprints, accepted: accepted.clone(), first: state.log.appended.cast_signed(), renewed };
+    Ok(Deduplicated { accepted, conflicts, ids })
 }
 
 fn remembered_in<'a>(found: &'a RecordBatch, sorted: &'a [u64]) -> impl Iterator<Item = Remembered> + 'a {

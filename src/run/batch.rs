@@ -1,7 +1,6 @@
 //! One micro-batch, from delivered rows to a commit: dedup, then the views beside the writing of the
 //! event logs, then the side tables and the accounts.
 
-use crate::chunked::Chunked;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,13 +13,13 @@ use super::{Run, side_tables, views};
 use crate::columns::{self, integer_column, time_column};
 use crate::error::Result;
 use crate::ingest::Delivery;
+use crate::operator::dedup::NewIds;
 use crate::operator::{Context, Flow, SetAside, dedup, watermark};
 use crate::pipeline::{Origin, Pipeline};
-use crate::sorted::Sorted;
 use crate::state::schemas::{SourceTables, System};
 use crate::state::{Delays, Snapshot, SourceState, Tally};
 use crate::store::Transaction;
-use crate::time::{Span, Time};
+use crate::time::Time;
 
 /// A source's part of a batch, once deduplicated.
 pub struct Accepted {
@@ -34,9 +33,6 @@ pub struct Accepted {
     pub valid: usize,
     pub copy_delays: Delays,
 }
-
-/// The ids that a batch adds to a source's index.
-type NewIds = Option<(Sorted, Chunked)>;
 
 impl Run<'_> {
     /// `started` is when the reading of `deliveries` began.
@@ -170,32 +166,31 @@ fn accept(
     index: usize,
     snapshot: &Snapshot,
     mut delivery: Delivery,
-) -> Result<(Accepted, NewIds)> {
+) -> Result<(Accepted, Option<NewIds>)> {
     let source = &pipeline.sources[index];
     let state = &snapshot.sources[&source.name];
     let (rows, valid) = (std::mem::take(&mut delivery.rows), delivery.read as usize - delivery.rejects.len());
     let (mut is_new, mut conflicts, mut ids) = (vec![true; valid], Vec::new(), None);
     if !source.key.is_empty() && valid > 0 {
         let found = dedup::deduplicate(tx, source, state, &rows, std::mem::take(&mut delivery.ids))?;
-        (is_new, conflicts, ids) = (found.accepted, found.conflicts, Some((found.order, found.payload)));
+        (is_new, conflicts, ids) = (found.accepted, found.conflicts, Some(found.ids));
     }
 
     let (schema, mut rest, mut next) =
         (SourceTables::new(&source.name, state).log.schema, is_new.as_slice(), state.log.appended.cast_signed());
-    let times = rows.iter().flat_map(|rows| columns::micros(rows.column(source.time)));
-    let copy_delays =
-        Delays::of(times.zip(&is_new).filter(|(_, is_new)| !**is_new).map(|(&time, _)| tx.clock - Time(time)));
     let longest = rows.iter().map(RecordBatch::num_rows).max().unwrap_or(0);
     let constants =
         [integer_column(vec![tx.revision.0.cast_signed(); longest]), time_column(vec![tx.clock.0; longest])];
     let numbered = rows.into_iter().map(|rows| {
         let is_new = rest.split_off(..rows.num_rows()).unwrap_or_default();
-        let mask = columns::mask(is_new.len(), |row| is_new[row]);
-        next += mask.true_count() as i64;
-        (rows, next - mask.true_count() as i64..next, mask)
+        let first = next;
+        next += is_new.iter().map(|&is_new| u32::from(is_new)).sum::<u32>() as i64;
+        (rows, first..next, is_new)
     });
     let unstamped = Arc::new(schema.project(&Vec::from_iter(0..schema.fields().len() - 3))?);
-    let events = numbered.collect::<Vec<_>>().into_par_iter().map(|(rows, numbers, mask)| {
+    let events = numbered.collect::<Vec<_>>().into_par_iter().map(|(rows, numbers, is_new)| {
+        let (mask, times) = (columns::mask(is_new.len(), |row| is_new[row]), columns::micros(rows.column(source.time)));
+        let copy_delays = Delays::of((!mask.values()).set_indices().map(|copy| tx.clock - Time(times[copy])));
         // A batch from one file shares its `_file` column with the others, and goes on doing so.
         let (mut all, file) = (rows.columns().to_vec(), source.columns.len());
         let (names, filter) = (all[file].as_string_view().clone(), FilterBuilder::new(&mask).optimize().build());
@@ -206,22 +201,13 @@ fn accept(
         }
         let rows = columns::conform(&columns::batch(rows.schema_ref(), all)?, &unstamped)?;
         let [revision, clock] = constants.each_ref().map(|constant| constant.slice(0, rows.num_rows()));
-        columns::batch(
-            &schema,
-            [rows.columns(), &[revision, clock, integer_column(numbers.collect::<Vec<_>>())]].concat(),
-        )
+        let stamps = [revision, clock, integer_column(numbers.collect::<Vec<_>>())];
+        Ok((columns::batch(&schema, [rows.columns(), &stamps].concat())?, copy_delays))
     });
-    Ok((
-        Accepted {
-            events: events.collect::<Result<_>>()?,
-            conflicts,
-            delivery,
-            watermark: state.watermark,
-            valid,
-            copy_delays,
-        },
-        ids,
-    ))
+    let (events, delays): (_, Vec<_>) = events.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+    let mut copy_delays = Delays::default();
+    delays.iter().for_each(|delays| copy_delays.add(delays));
+    Ok((Accepted { events, conflicts, delivery, watermark: state.watermark, valid, copy_delays }, ids))
 }
 
 /// Writes a source's event log and ids.
@@ -231,12 +217,12 @@ fn store(
     index: usize,
     mut state: SourceState,
     accepted: &Accepted,
-    ids: NewIds,
+    ids: Option<NewIds>,
 ) -> Result<SourceState> {
     let source = &pipeline.sources[index];
     let log = SourceTables::new(&source.name, &state).log;
     let add_ids = || {
-        let Some((mut order, payload)) = ids else { return Ok(()) };
+        let Some(ids) = ids else { return Ok(()) };
         // A too-late id is kept as if its event were as new as the watermark.
         let times = accepted
             .events
@@ -244,8 +230,7 @@ fn store(
             .chain(&accepted.conflicts)
             .filter_map(|rows| columns::period_of(rows.column(source.time)));
         let expires = times.map(|times| times.to).chain(accepted.watermark).max().unwrap_or(Time::MIN);
-        let shape = dedup::shape(&source.name, Span::ZERO);
-        state.ids.add(tx, &shape, &shape.ordered(&mut order, payload), expires)
+        ids.add_to(tx, &source.name, &mut state.ids, expires)
     };
     let (logged, indexed) = rayon::join(|| state.log.append(tx, &log, &accepted.events), add_ids);
     logged.and(indexed).map(|()| state)

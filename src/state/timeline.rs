@@ -4,7 +4,7 @@
 use crate::chunked::Chunked;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
 use hashbrown::HashSet;
 use rayon::prelude::*;
@@ -140,20 +140,34 @@ impl Layer {
         Ok([open(&self.rows)?, open(&self.removals)?])
     }
 
-    fn write(tx: &Transaction, shape: &TimelineShape, content: &Content) -> Result<Self> {
-        let write = |batches: &[RecordBatch], time: usize| -> Result<Option<DataFile>> {
-            if row_count(batches) == 0 {
+    /// Writes the removals of `content`, and those of its rows that `is_wanted` says of by position.
+    fn write(
+        tx: &Transaction,
+        shape: &TimelineShape,
+        content: &Content,
+        is_wanted: &(dyn Fn(usize) -> bool + Sync),
+    ) -> Result<Self> {
+        let write = |batches: &[RecordBatch], time: usize, is_wanted: &(dyn Fn(usize) -> bool + Sync)| {
+            let (mut wanted, mut moments) = (Vec::new(), Vec::new());
+            for (row, time) in batches.iter().flat_map(|rows| micros(rows.column(time))).enumerate() {
+                if is_wanted(row) {
+                    wanted.push(row as u32);
+                    // Within about a second rows keep their order, in which they are quicker to gather and pack better.
+                    moments.push(time.abs_diff(i64::MIN) >> 20);
+                }
+            }
+            if wanted.is_empty() {
                 return Ok(None);
             }
-            let rows = Chunked::new(batches[0].schema_ref(), batches.to_vec());
-            // Within about a second rows keep their order, in which they are quicker to gather and pack better.
-            let moments = batches.iter().flat_map(|rows| micros(rows.column(time)));
-            let order = Sorted::new(&moments.map(|time| time.abs_diff(i64::MIN) >> 20).collect::<Vec<_>>()).positions;
-            let sorted = Rows::gathered(batches[0].schema_ref(), Vec::new(), rows, &order);
-            let layout = Layout { page_rows: 1024, time: Some(time), packed: true };
-            tx.write(&shape.folder, &sorted, layout, &[]).map(Some)
+            let mut order = Sorted::new(&moments).positions;
+            order.iter_mut().for_each(|at| *at = wanted[*at as usize]);
+            drop((wanted, moments));
+            let schema = batches[0].schema_ref();
+            let sorted = Rows::gathered(schema, Vec::new(), Chunked::new(schema, batches.to_vec()), &order);
+            tx.write(&shape.folder, &sorted, Layout { page_rows: 1024, time: Some(time), packed: true }, &[]).map(Some)
         };
-        let (rows, removals) = rayon::join(|| write(&content.rows, shape.time), || write(&content.removals, 0));
+        let (rows, removals) =
+            rayon::join(|| write(&content.rows, shape.time, is_wanted), || write(&content.removals, 0, &|_| true));
         Ok(Self { rows: rows?, removals: removals? })
     }
 }
@@ -220,22 +234,34 @@ impl Timeline {
         removals: &[RecordBatch],
         rows: &[RecordBatch],
     ) -> Result<()> {
-        let numbered = |batches: &[RecordBatch], schema: SchemaRef, time: usize| -> Result<Vec<RecordBatch>> {
-            let number = |rows: &RecordBatch| -> ArrayRef { integer_column(vec![self.added; rows.num_rows()]) };
-            batches
-                .iter()
-                .map(|rows| {
-                    within(&columns::batch(&schema, [rows.columns(), &[number(rows)]].concat())?, time, self.kept())
-                })
-                .collect()
+        self.change_some(tx, shape, removals, rows, vec![true; row_count(rows)])
+    }
+
+    /// As [`Self::change`], but adds only the rows that `is_added` says of, which spares the caller a copy.
+    pub fn change_some(
+        &mut self,
+        tx: &Transaction,
+        shape: &TimelineShape,
+        removals: &[RecordBatch],
+        rows: &[RecordBatch],
+        mut is_added: Vec<bool>,
+    ) -> Result<()> {
+        let longest = removals.iter().chain(rows).map(RecordBatch::num_rows).max().unwrap_or(0);
+        let (number, kept) = (integer_column(vec![self.added; longest]), self.kept());
+        let numbered = |rows: &RecordBatch, schema: &SchemaRef| {
+            columns::batch(schema, [rows.columns(), &[number.slice(0, rows.num_rows())]].concat())
         };
+        let (row_schema, removal_schema) = (shape.stored_rows(), shape.stored_removals()?);
+        let removals = removals.iter().map(|removals| within(&numbered(removals, &removal_schema)?, 0, kept));
         let new = Content {
-            rows: numbered(rows, shape.stored_rows(), shape.time)?,
-            removals: numbered(removals, shape.stored_removals()?, 0)?,
+            rows: rows.iter().map(|rows| numbered(rows, &row_schema)).collect::<Result<_>>()?,
+            removals: removals.collect::<Result<_>>()?,
         };
+        let times = rows.iter().flat_map(|rows| micros(rows.column(shape.time)));
+        times.zip(&mut is_added).for_each(|(&time, is_added)| *is_added &= kept.contains(Time(time)));
         let is_small = self.files().map(|file| file.rows).sum::<u64>() <= shape.small_rows;
         let is_stale = is_small && self.files().any(|file| file.times.from < self.kept().from);
-        if row_count(&new.rows) + row_count(&new.removals) == 0 && !is_stale {
+        if !is_added.contains(&true) && row_count(&new.removals) == 0 && !is_stale {
             return Ok(());
         }
         self.added += 1;
@@ -244,11 +270,12 @@ impl Timeline {
         }
         if is_small {
             let mut layers = Self::read_layers(&self.layers, &tx.objects, shape, self.kept())?;
-            layers.push(new);
-            self.layers =
-                vec![Layer::write(tx, shape, &Content { removals: Vec::new(), ..cancel(layers, shape.key)? })?];
+            layers.push(Content { rows: columns::keep_flagged(&new.rows, &is_added)?, ..new });
+            let live = Content { removals: Vec::new(), ..cancel(layers, shape.key)? };
+            self.layers = vec![Layer::write(tx, shape, &live, &|_| true)?];
         } else {
-            let (layer, merged) = rayon::join(|| Layer::write(tx, shape, &new), || self.merge(tx, shape));
+            let (layer, merged) =
+                rayon::join(|| Layer::write(tx, shape, &new, &|row| is_added[row]), || self.merge(tx, shape));
             merged?;
             self.layers.push(layer?);
         }
@@ -268,7 +295,7 @@ impl Timeline {
         if run.start == 0 {
             content.removals.clear();
         }
-        self.layers.splice(run, [Layer::write(tx, shape, &content)?]);
+        self.layers.splice(run, [Layer::write(tx, shape, &content, &|_| true)?]);
         Ok(())
     }
 

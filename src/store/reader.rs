@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
@@ -22,6 +21,7 @@ use super::encode::{BLOCK, block_checksum};
 use super::pick::Picker;
 use super::{DataFile, Objects};
 use crate::columns::{CHUNK_ROWS, conform};
+use crate::disk;
 use crate::error::{Error, Result};
 use crate::time::{Period, Time};
 
@@ -99,14 +99,8 @@ impl Reader {
                 .objects
                 .get(&self.file.path, Some(range))?
                 .ok_or_else(|| damaged(&self.objects, &self.file, MISSING)),
-            Content::Local(file) => {
-                let mut buffer = vec![0; (range.end - range.start) as usize];
-                match file.read_exact_at(&mut buffer, range.start) {
-                    Ok(()) => Ok(buffer.into()),
-                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(Bytes::new()),
-                    Err(error) => Err(Error::io(format!("read {}", self.objects.name(&self.file.path)))(error)),
-                }
-            }
+            Content::Local(file) => disk::read_at(file, range.start, (range.end - range.start) as usize)
+                .map_err(|error| Error::io(format!("read {}", self.objects.name(&self.file.path)))(error)),
         }
     }
 

@@ -56,6 +56,14 @@ pub fn is_null_word(spelling: &Spelling, text: &str) -> bool {
         .map_or_else(|| NULL_WORDS.contains(&text), |words| text.is_empty() || words.iter().any(|word| word == text))
 }
 
+#[inline]
+fn trimmed(text: &str) -> &str {
+    match text.as_bytes() {
+        [first, .., last] if first.is_ascii_graphic() && last.is_ascii_graphic() => text,
+        _ => text.trim(),
+    }
+}
+
 fn boolean(text: &str) -> Result<bool, &'static str> {
     let among = |words: [&str; 7]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
     let (yes, no) =
@@ -85,7 +93,7 @@ impl Converter<'_> {
         cells.iter().enumerate().map(move |(row, cell)| {
             let (text, separator) = match cell {
                 Cell::Null => return None,
-                Cell::Text(text) => (text.trim(), written),
+                Cell::Text(text) => (trimmed(text), written),
                 Cell::Literal(text) => (*text, Separator::Declared(b'.')),
             };
             if self.spelling.null_values.is_some() && self.means_null(text) {

@@ -14,6 +14,8 @@ const DAY_OR_MONTH: &str = "may put the day or the month first; set timestamp_fo
 const NOT_AN_EPOCH: &str = "is no time in the years 2000 to 2099 as epoch seconds, milliseconds, microseconds or nanoseconds; for another spelling set timestamp_format";
 /// 2000-01-01 to 2100-01-01, in microseconds.
 const EPOCH_RANGE: std::ops::Range<i128> = 946_684_800_000_000..4_102_444_800_000_000;
+/// For each decimal place of a second.
+const MICROS_IN_PLACE: [u32; 7] = [1_000_000, 100_000, 10_000, 1000, 100, 10, 1];
 
 enum Zone {
     Unstated,
@@ -24,6 +26,40 @@ enum Zone {
 
 #[inline]
 pub fn instant(text: &str, spelling: &Spelling) -> Result<i64, &'static str> {
+    spelling
+        .timestamp_format
+        .is_none()
+        .then(|| quickly(text.as_bytes()))
+        .flatten()
+        .map_or_else(|| in_any_spelling(text, spelling), Ok)
+}
+
+/// The common case, by position: `2026-03-01T10:05:00Z`, with up to six places.
+#[inline]
+fn quickly(text: &[u8]) -> Option<i64> {
+    let (fixed, rest) = text.split_first_chunk::<19>()?;
+    let fraction = match rest {
+        [b'Z'] => &[][..],
+        [b'.', fraction @ .., b'Z'] if (1..=6).contains(&fraction.len()) => fraction,
+        _ => return None,
+    };
+    if [fixed[4], fixed[7], fixed[10], fixed[13], fixed[16]] != *b"--T::" {
+        return None;
+    }
+    let mut are_digits = true;
+    let mut number = |digits: &[u8]| {
+        digits.iter().fold(0, |value, byte| {
+            are_digits &= byte.is_ascii_digit();
+            value * 10 + u32::from(byte & 15)
+        })
+    };
+    let date = NaiveDate::from_ymd_opt(number(&fixed[..4]) as i32, number(&fixed[5..7]), number(&fixed[8..10]))?;
+    let time = NaiveTime::from_hms_opt(number(&fixed[11..13]), number(&fixed[14..16]), number(&fixed[17..]))?;
+    let micros = number(fraction) * MICROS_IN_PLACE[fraction.len()];
+    are_digits.then(|| date.and_time(time).and_utc().timestamp_micros() + i64::from(micros))
+}
+
+fn in_any_spelling(text: &str, spelling: &Spelling) -> Result<i64, &'static str> {
     let (local, zone) = written(text, spelling)?;
     let zone = match zone {
         Zone::Offset(seconds) => return Ok(local.and_utc().timestamp_micros() - seconds * 1_000_000),
@@ -148,7 +184,7 @@ impl Cursor<'_> {
             second = self.number(2, 2)?;
             if self.take(b".,").is_some() {
                 let (fraction, places) = self.digits(1, 6)?;
-                micros = fraction * [100_000, 10_000, 1000, 100, 10, 1][places - 1];
+                micros = fraction * MICROS_IN_PLACE[places];
                 while self.take(b"0123456789").is_some() {}
             }
         }

@@ -23,8 +23,8 @@ use crate::columns::{self, CHUNK_ROWS};
 use crate::ingest::convert::plain_name;
 use crate::ingest::discover::LandingFile;
 use crate::ingest::ledger::Position;
-use crate::json;
 use crate::pipeline::{Format, Source};
+use crate::{disk, json};
 
 /// The largest local file that is read whole.
 const WHOLE_LOCAL_BYTES: u64 = 1 << 20;
@@ -113,11 +113,9 @@ impl ChunkReader for Content {
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
         match self {
             Self::Memory(bytes) => bytes.get_bytes(start, length),
-            Self::Disk(..) => {
-                let mut bytes = vec![0; length.min(self.len() as usize)];
-                self.from(start).read_exact(&mut bytes)?;
-                Ok(bytes.into())
-            }
+            Self::Disk(file, size) => Some(disk::read_at(file, start, length.min(*size as usize))?)
+                .filter(|bytes| bytes.len() == length)
+                .ok_or_else(|| io::Error::from(io::ErrorKind::UnexpectedEof).into()),
         }
     }
 }

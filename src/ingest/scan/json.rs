@@ -40,14 +40,18 @@ fn string_end(bytes: &[u8], open: usize) -> Option<usize> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn string(text: &str, open: usize) -> Result<(Cow<'_, str>, usize), Fault> {
-    let bytes = text.as_bytes();
-    let stop = find(bytes, open + 1, [b'"', b'\\']);
-    if bytes.get(stop) == Some(&b'"') {
-        return Ok((text[open + 1..stop].into(), stop + 1));
+    let stop = find(text.as_bytes(), open + 1, [b'"', b'\\']);
+    match text.as_bytes().get(stop) {
+        Some(b'"') => Ok((text[open + 1..stop].into(), stop + 1)),
+        _ => escaped_string(text, open),
     }
-    let end = string_end(bytes, open).ok_or(NOT_JSON)?;
+}
+
+#[inline(never)]
+fn escaped_string(text: &str, open: usize) -> Result<(Cow<'_, str>, usize), Fault> {
+    let end = string_end(text.as_bytes(), open).ok_or(NOT_JSON)?;
     let unescaped = serde_json::Deserializer::from_str(&text[open..end]).deserialize_bytes(Unescaped);
     Ok((unescaped.map_err(|_| "a string has a bad escape")?.into(), end))
 }
@@ -82,37 +86,32 @@ pub fn compact(text: &str) -> String {
     compact
 }
 
-#[inline]
+#[inline(always)]
 fn value(text: &str, at: usize) -> Result<(Cell<'_>, usize), Fault> {
     let bytes = text.as_bytes();
-    match bytes.get(at).ok_or(NOT_JSON)? {
-        b'"' => string(text, at).map(|(text, end)| (Cell::Text(text), end)),
-        b'{' | b'[' => {
-            let mut nested = serde_json::Deserializer::from_str(&text[at..]).into_iter::<IgnoredAny>();
-            nested.next().and_then(Result::ok).ok_or(NOT_JSON)?;
-            let end = at + nested.byte_offset();
-            if end - at > 2 * MAX_DEPTH && depth(&bytes[at..end]) >= MAX_DEPTH {
-                Err(TOO_DEEP)
-            } else {
-                Ok((Cell::Literal(&text[at..end]), end))
-            }
-        }
-        _ => {
-            let digits = bytes[at..]
-                .iter()
-                .take_while(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'e' | b'E'))
-                .count();
-            if digits > 0 && bytes[at + digits - 1].is_ascii_digit() {
-                return Ok((Cell::Literal(&text[at..at + digits]), at + digits));
-            }
-            // Python writes the last three.
-            let word = ["null", "true", "false", "NaN", "Infinity", "-Infinity"]
-                .into_iter()
-                .find(|word| text[at..].starts_with(word));
-            word.map(|word| (if word == "null" { Cell::Null } else { Cell::Literal(word) }, at + word.len()))
-                .ok_or(NOT_JSON)
-        }
+    if bytes.get(at) == Some(&b'"') {
+        return string(text, at).map(|(text, end)| (Cell::Text(text), end));
     }
+    let is_numeric = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'e' | b'E');
+    match at + bytes[at..].iter().take_while(is_numeric).count() {
+        end if end > at && bytes[end - 1].is_ascii_digit() => Ok((Cell::Literal(&text[at..end]), end)),
+        _ => word_or_nested(text, at),
+    }
+}
+
+#[inline(never)]
+fn word_or_nested(text: &str, at: usize) -> Result<(Cell<'_>, usize), Fault> {
+    if text[at..].starts_with(['{', '[']) {
+        let mut nested = serde_json::Deserializer::from_str(&text[at..]).into_iter::<IgnoredAny>();
+        nested.next().and_then(Result::ok).ok_or(NOT_JSON)?;
+        let nested = &text[at..at + nested.byte_offset()];
+        let is_too_deep = nested.len() > 2 * MAX_DEPTH && depth(nested.as_bytes()) >= MAX_DEPTH;
+        return if is_too_deep { Err(TOO_DEEP) } else { Ok((Cell::Literal(nested), at + nested.len())) };
+    }
+    // Python writes the last three.
+    let words = ["null", "true", "false", "NaN", "Infinity", "-Infinity"];
+    let word = words.into_iter().find(|word| text[at..].starts_with(word)).ok_or(NOT_JSON)?;
+    Ok((if word == "null" { Cell::Null } else { Cell::Literal(word) }, at + word.len()))
 }
 
 fn depth(bytes: &[u8]) -> usize {

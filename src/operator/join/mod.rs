@@ -50,7 +50,8 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
     let (before, after) = (pair_all(Kind::Removed)?, pair_all(Kind::Added)?);
 
     let follow_unmatched = || -> Result<()> {
-        for (side, timelines) in [left.1, right.1].into_iter().enumerate().filter(|(side, _)| join.outer[*side]) {
+        let sides = [left.1, right.1].into_iter().zip(kept).enumerate();
+        for (side, (timelines, kept)) in sides.filter(|(side, _)| join.outer[*side]) {
             let has_kept_partner = |rows: &Keyed| {
                 let (partners, flags) = (fetch(1 - side, rows)?, Flags::new(rows));
                 let unused = Flags::new(&partners);
@@ -59,9 +60,10 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
                 Pairing { feeder, join, output: None }.run(sides).map(|()| flags)
             };
             let outer = outer::Outer { feeder, layout: &layouts[side], changes };
-            let transitions =
-                outer.transitions(&deltas[side], &kept[side], [&before[side], &after[side]], has_kept_partner)?;
-            outer.step(timelines, &transitions)?;
+            let paired = [&before[side], &after[side]];
+            let transitions = outer.transitions(&deltas[side], &kept, paired, has_kept_partner)?;
+            drop(kept);
+            outer.step(timelines, transitions)?;
         }
         Ok(())
     };

@@ -24,14 +24,15 @@ pub struct Outer<'a> {
 
 /// What a batch did to a side's unmatched rows.
 pub struct Transitions {
-    /// Those that stopped being unmatched. Before their deadline it may also hold rows that were
-    /// matched already, and has only what removes them from a timeline.
+    /// Those that stopped being unmatched. Before their deadline it may also hold rows that were matched already.
     matched: ByDeadline,
     unmatched: ByDeadline,
 }
 
 struct ByDeadline {
-    before: Vec<RecordBatch>,
+    /// The rows chosen from, and which of them are chosen and before their deadline. Most are, so they are not copied.
+    among: Vec<RecordBatch>,
+    is_before: Vec<bool>,
     after: RecordBatch,
 }
 
@@ -74,30 +75,31 @@ impl Outer<'_> {
         let unmatched: [Chosen<'_>; 2] =
             [(&delta.added, &|row| !after.delta.get(row)), (kept, &|row| lost(row) && can_change(row))];
         Ok(Transitions {
-            matched: self.by_deadline(matched, marks.before.closed, |rows| self.layout.timeline.removals_of(rows))?,
-            unmatched: self.by_deadline(unmatched, marks.after.closed, |rows| Ok(rows.clone()))?,
+            matched: self.by_deadline(matched, marks.before.closed)?,
+            unmatched: self.by_deadline(unmatched, marks.after.closed)?,
         })
     }
 
-    /// `waiting` gives the columns that are wanted of rows whose deadline is not before `closed`.
-    fn by_deadline(
-        &self,
-        chosen: [Chosen<'_>; 2],
-        closed: Time,
-        waiting: impl Fn(&RecordBatch) -> Result<RecordBatch> + Sync,
-    ) -> Result<ByDeadline> {
-        let (mut before, mut after) = (Vec::new(), Vec::new());
+    fn by_deadline(&self, chosen: [Chosen<'_>; 2], closed: Time) -> Result<ByDeadline> {
+        let (mut among, mut is_before, mut after) = (Vec::new(), Vec::new(), Vec::new());
         for (keyed, is_meant) in chosen {
-            for (is_past, kept) in [(false, &mut before), (true, &mut after)] {
-                let rows = keyed.rows.map(|rows, start| {
-                    let deadlines = micros(rows.column(self.layout.width + 2));
-                    let wanted = if is_past { rows.clone() } else { waiting(rows)? };
-                    keep(&wanted, |row| (Time(deadlines[row]) < closed) == is_past && is_meant(start + row))
-                });
-                kept.extend_from_slice(rows?.batches());
+            let (deadlines, first) =
+                (keyed.rows.batches().iter().map(|rows| rows.column(self.layout.width + 2)), is_before.len());
+            let mut past = Vec::new();
+            for (row, &deadline) in deadlines.flat_map(micros).enumerate() {
+                let is_meant = is_meant(row);
+                is_before.push(is_meant & (Time(deadline) >= closed));
+                if Time(deadline) < closed && is_meant {
+                    past.push(row as u32);
+                }
+            }
+            after.push(keyed.rows.take(&past)?);
+            match is_before[first..].contains(&true) {
+                true => among.extend_from_slice(keyed.rows.batches()),
+                false => is_before.truncate(first),
             }
         }
-        Ok(ByDeadline { before, after: columns::concat(&self.layout.schema, &after)? })
+        Ok(ByDeadline { among, is_before, after: columns::concat(&self.layout.schema, &after)? })
     }
 
     fn emit(&self, kind: Kind, rows: &RecordBatch, marks: Marks) -> Result<()> {
@@ -119,11 +121,15 @@ impl Outer<'_> {
     pub fn step(
         &self,
         (waiting, overdue): (&mut Timeline, &mut Timeline),
-        Transitions { matched, unmatched }: &Transitions,
+        Transitions { matched, unmatched }: Transitions,
     ) -> Result<()> {
         let (tx, marks, shape) = (self.feeder.context.tx, self.feeder.marks, &self.layout.timeline);
         self.emit(Kind::Removed, &matched.after, marks.before)?;
         self.emit(Kind::Added, &unmatched.after, marks.after)?;
+        let removals = matched.among.iter().map(|rows| shape.removals_of(rows)).collect::<Result<Vec<_>>>()?;
+        let matched_early = columns::keep_flagged(&removals, &matched.is_before)?;
+        drop(removals);
+        drop(matched.among);
         let matched_late = [shape.removals_of(&self.at_stage(&matched.after, marks.before, &[state::ON_TIME])?)?];
 
         // Of the rows that the watermark passes, those that this batch has dealt with already.
@@ -149,15 +155,21 @@ impl Outer<'_> {
             &matched_late,
             &[self.at_stage(&unmatched.after, marks.after, &[state::ON_TIME])?],
         )?;
-        if let Some(period) = Period::until(marks.before.closed, marks.after.closed) {
-            let gone = passed(&matched.before, period);
+        let fall_due = |waiting: &Timeline, overdue: &mut Timeline| {
+            let Some(period) = Period::until(marks.before.closed, marks.after.closed) else { return Ok(()) };
+            let gone = passed(&matched_early, period);
             waiting.read(&tx.objects, shape, period, |rows| {
                 let rows = without(&rows, &gone)?;
                 self.emit(Kind::Added, &rows, marks.after)?;
                 overdue.change(tx, shape, &[], &[rows])
-            })?;
-        }
+            })
+        };
+        let waited = waiting.clone();
         waiting.expire(marks.after.closed);
-        waiting.change(tx, shape, &matched.before, &unmatched.before)
+        let (fallen, changed) = rayon::join(
+            || fall_due(&waited, overdue),
+            || waiting.change_some(tx, shape, &matched_early, &unmatched.among, unmatched.is_before),
+        );
+        fallen.and(changed)
     }
 }

@@ -2,10 +2,9 @@
 //! library takes such values one at a time, at several times the cost; it still frames the pages, and
 //! writes every other column.
 
-use std::hint::black_box;
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, AsArray, StringViewArray};
+use arrow::array::{Array, ArrayRef, AsArray, ByteView, MAX_INLINE_VIEW_LEN, StringViewArray};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::{cast, filter, is_not_null};
 use arrow::datatypes::{DataType, Decimal128Type, Int64Type};
@@ -24,6 +23,7 @@ use crate::error::Result;
 
 /// Text that is on average no longer than this is taken for ids, on which a codec costs much and saves little.
 const ID_BYTES: usize = 40;
+const COPIED_BYTES: usize = 48;
 const DICTIONARY_BYTES: usize = 1 << 20;
 /// A dictionary is given up if nine in ten of this many first values differ.
 const TRIAL_VALUES: usize = 1024;
@@ -47,14 +47,15 @@ impl Dictionary {
         // A short value is all in its view. Equal long ones may have different views.
         let (mut short, mut long, mut last) = (HashMap::new(), HashMap::new(), None);
         let mut found = Self { picks: Vec::with_capacity(text.len()), ..Self::default() };
-        for (row, &view) in text.views().iter().enumerate() {
+        let views = text.views();
+        for (row, &view) in views[..if is_constant(views) { 1 } else { views.len() }].iter().enumerate() {
             let pick = match last {
-                _ if view as u32 <= 12 => *short.entry(view).or_insert(found.entries),
+                _ if view as u32 <= MAX_INLINE_VIEW_LEN => *short.entry(view).or_insert(found.entries),
                 Some((last, pick)) if last == view => pick,
                 _ => last.insert((view, *long.entry(text.value(row)).or_insert(found.entries))).1,
             };
             if pick == found.entries {
-                plain_text(text.value(row), &mut found.page);
+                plain_text(text, view, &mut found.page);
                 found.entries += 1;
                 let is_mostly_new = row >= TRIAL_VALUES && found.entries as usize * 10 > row * 9;
                 if is_mostly_new || found.page.len() > DICTIONARY_BYTES {
@@ -63,14 +64,30 @@ impl Dictionary {
             }
             found.picks.push(pick);
         }
+        found.picks.resize(views.len(), 0);
         (found.entries > 0 && found.entries as usize * 10 <= text.len() * 9).then_some(found)
     }
 }
 
-#[inline]
-fn plain_text(value: &str, page: &mut Vec<u8>) {
-    page.extend((value.len() as u32).to_le_bytes());
-    page.extend(value.as_bytes());
+/// Copying a fixed length and cutting it back takes no call, and half the time.
+#[inline(always)]
+fn plain_text(text: &StringViewArray, view: u128, page: &mut Vec<u8>) {
+    let ByteView { length, buffer_index, offset, .. } = view.into();
+    let end = page.len() + 4 + length as usize;
+    page.extend_from_slice(&view.to_le_bytes());
+    if length > MAX_INLINE_VIEW_LEN {
+        page.truncate(end - length as usize);
+        let onward = &text.data_buffers()[buffer_index as usize][offset as usize..];
+        match onward.first_chunk::<COPIED_BYTES>().filter(|_| length as usize <= COPIED_BYTES) {
+            Some(ample) => page.extend_from_slice(ample),
+            None => page.extend_from_slice(&onward[..length as usize]),
+        }
+    }
+    page.truncate(end);
+}
+
+fn is_constant<T: PartialEq>(values: &[T]) -> bool {
+    values.get(1..).is_some_and(|later| *later == values[..later.len()])
 }
 
 fn extremes(values: &[i64]) -> Option<(i64, i64)> {
@@ -105,7 +122,7 @@ impl Values {
         };
         let is_hash =
             *column.data_type() == DataType::Int64 && all.iter().take(64).any(|value| value.unsigned_abs() >> 60 > 0);
-        let is_constant = all.get(1..).is_some_and(|later| *later == all[..later.len()]);
+        let is_constant = is_constant(&all);
         let (narrow, packed) = (stored == Type::INT32, packed && !is_hash || is_constant);
         Ok(Some(Self::Integers { all, narrow, packed, is_constant }))
     }
@@ -139,11 +156,7 @@ impl Values {
                 page.extend(all[range].iter().flat_map(|&value| (value as i32).to_le_bytes()));
             }
             Self::Integers { all, .. } => page.extend(all[range].iter().flat_map(|value| value.to_le_bytes())),
-            Self::Text(text) => {
-                // Gathered text is scattered, and so short a loop has many of its cache misses under way at once.
-                black_box(range.clone().fold(0, |all, row| all ^ text.value(row).bytes().next().unwrap_or(0)));
-                range.for_each(|row| plain_text(text.value(row), page));
-            }
+            Self::Text(text) => text.views()[range].iter().for_each(|&view| plain_text(text, view, page)),
             Self::Choices(dictionary) => {
                 let width = pack::width_of(u64::from(dictionary.entries - 1));
                 page.push(width as u8);

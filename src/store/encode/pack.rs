@@ -49,9 +49,12 @@ pub fn deltas(values: &[i64], narrow: bool, page: &mut Vec<u8>) {
             *step = if narrow { i64::from(wide as i32) } else { wide }.cast_unsigned();
         }
         // Constants and counters are common, and this test of them takes vector instructions.
-        let is_even = steps.iter().fold(0, |differences, step| differences | step ^ steps[0]) == 0;
-        let candidates = if is_even { &steps[..1] } else { &steps[..] };
-        let least = candidates.iter().fold(i64::MAX, |least, step| least.min(step.cast_signed()));
+        if steps.iter().fold(0, |differences, step| differences | step ^ steps[0]) == 0 {
+            zigzag(steps[0].cast_signed(), page);
+            page.extend([0; BLOCK_GROUPS]);
+            continue;
+        }
+        let least = steps.iter().fold(i64::MAX, |least, step| least.min(step.cast_signed()));
         steps.iter_mut().for_each(|step| *step = step.wrapping_sub(least.cast_unsigned()));
         padding.fill(0);
 
