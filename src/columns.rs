@@ -150,6 +150,11 @@ pub fn pick(batches: &[RecordBatch], mut positions: &[usize]) -> Result<RecordBa
     concat(batches[0].schema_ref(), &picked)
 }
 
+/// Whether there are values, and all are the same. It stops at the first that differs.
+pub fn is_constant<T: PartialEq>(values: &[T]) -> bool {
+    values.get(1..).is_some_and(|later| *later == values[..later.len()])
+}
+
 pub fn integers(column: &ArrayRef) -> &[i64] {
     column.as_primitive::<Int64Type>().values()
 }

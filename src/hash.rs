@@ -9,7 +9,7 @@ use arrow::datatypes::{
 };
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::columns::display;
+use crate::columns::{display, is_constant};
 use crate::error::Result;
 
 /// The hashes of some rows, in two halves.
@@ -88,8 +88,12 @@ impl Hashes {
         Ok(())
     }
 
-    fn add_integers<T: Copy + Into<i64>>(&mut self, column: &dyn Array, values: &[T], seed: u64) {
-        self.add_each(column, |row| xxh3_128_with_seed(&values[row].into().to_le_bytes(), seed));
+    fn add_integers<T: Copy + PartialEq + Into<i64>>(&mut self, column: &dyn Array, values: &[T], seed: u64) {
+        let hash = |row: usize| xxh3_128_with_seed(&values[row].into().to_le_bytes(), seed);
+        match is_constant(values).then(|| hash(0)) {
+            Some(only) => self.add_each(column, |_| only),
+            None => self.add_each(column, hash),
+        }
     }
 
     #[inline]

@@ -25,7 +25,8 @@ pub fn shape(source: &str, lifetime: Span) -> Shape {
         schema: columns::schema([("_hash", UInt64), ("_fingerprint", Int64), (SEQUENCE, Int64)]),
         identity: Vec::new(),
         time: None,
-        fan_in: 8,
+        // Rewriting an id once costs about as much as asking forty more segments for it.
+        fan_in: 16,
         lifetime,
         packed: true,
     }

@@ -194,7 +194,7 @@ fn accept(
         // A batch from one file shares its `_file` column with the others, and goes on doing so.
         let (mut all, file) = (rows.columns().to_vec(), source.columns.len());
         let (names, filter) = (all[file].as_string_view().clone(), FilterBuilder::new(&mask).optimize().build());
-        let is_one_file = names.views().iter().all(|name| *name == names.views()[0]);
+        let is_one_file = columns::is_constant(names.views());
         for (at, column) in all.iter_mut().enumerate() {
             *column =
                 if at == file && is_one_file { column.slice(0, filter.count()) } else { filter.filter(column)? };

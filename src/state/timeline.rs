@@ -19,6 +19,8 @@ use crate::time::{Period, Revision, Time};
 
 const TINY_BYTES: u64 = 64 << 10;
 const FAN_IN: usize = 4;
+/// Within about eight seconds rows keep their order, in which they are quicker to gather and pack better.
+const MOMENT_BITS: u32 = 23;
 const SLICE_ROWS: usize = 1 << 21;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -152,8 +154,7 @@ impl Layer {
             for (row, time) in batches.iter().flat_map(|rows| micros(rows.column(time))).enumerate() {
                 if is_wanted(row) {
                     wanted.push(row as u32);
-                    // Within about a second rows keep their order, in which they are quicker to gather and pack better.
-                    moments.push(time.abs_diff(i64::MIN) >> 20);
+                    moments.push(time.abs_diff(i64::MIN) >> MOMENT_BITS);
                 }
             }
             if wanted.is_empty() {

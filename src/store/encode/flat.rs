@@ -19,6 +19,7 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 
 use super::{Layout, pack};
+use crate::columns::is_constant;
 use crate::error::Result;
 
 /// Text that is on average no longer than this is taken for ids, on which a codec costs much and saves little.
@@ -84,10 +85,6 @@ fn plain_text(text: &StringViewArray, view: u128, page: &mut Vec<u8>) {
         }
     }
     page.truncate(end);
-}
-
-fn is_constant<T: PartialEq>(values: &[T]) -> bool {
-    values.get(1..).is_some_and(|later| *later == values[..later.len()])
 }
 
 fn extremes(values: &[i64]) -> Option<(i64, i64)> {

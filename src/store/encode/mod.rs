@@ -27,7 +27,7 @@ use crate::time::Period;
 pub(super) const BLOCK: usize = 4096;
 const PIECE_BYTES: usize = 64 * BLOCK;
 /// Few enough that a column of them stays in the processor's cache while it is encoded.
-const GROUP_ROWS: usize = 1 << 16;
+const GROUP_ROWS: usize = 1 << 15;
 
 /// How a file will be read.
 #[derive(Clone, Copy)]
