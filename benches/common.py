@@ -150,13 +150,15 @@ class Ticks:
     rate: int
     seed: int
     seconds: int = 60
+    ending: str = "parquet"
 
     def write(self, job: str, folder: Path, ticks: range) -> None:
         command = [sys.executable, WORKLOAD / "generate.py", job, folder, f"--rate={self.rate}", f"--seed={self.seed}"]
+        command += [f"--tick-seconds={self.seconds}", f"--format={self.ending}"]
         step = -(-len(ticks) // min(os.cpu_count() or 1, 8))
         shares = [f"--ticks={first}:{min(first + step, ticks.stop)}" for first in ticks[::step]]
         with ThreadPoolExecutor(len(shares)) as pool:
-            list(pool.map(lambda share: output(*command, f"--tick-seconds={self.seconds}", share), shares))
+            list(pool.map(lambda share: output(*command, share), shares))
 
     def end(self, tick: int) -> datetime:
         return START + timedelta(seconds=(tick + 1) * self.seconds)

@@ -19,6 +19,8 @@ use crate::time::{Period, Revision, Time};
 
 /// Encoded bytes that may wait for a slow store before writers pause.
 const IN_FLIGHT_BYTES: u32 = 64 << 20;
+/// And files that may wait for a slow disk.
+const OPEN_FILES: u32 = 64;
 const VECTOR: &str = "deletion_vector_";
 
 pub struct Transaction {
@@ -67,25 +69,26 @@ impl Transaction {
         let (objects, path) = (self.objects.clone(), file.path.clone());
         self.written.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
         let failure = format!("write {}", objects.name(&path));
+        let share = match draft {
+            Draft::Disk(_) => IN_FLIGHT_BYTES / OPEN_FILES,
+            Draft::Memory(_) => file.size.min(IN_FLIGHT_BYTES.into()) as u32,
+        };
+        let permit = block_on(self.room.clone().acquire_many_owned(share));
         let upload = match draft {
             Draft::Disk(staged) => {
                 objects.count(1, 0, file.size as usize);
                 RUNTIME.spawn_blocking(move || {
+                    let _permit = permit;
                     staged.and_then(|staged| staged.place(&PutMode::Overwrite)).map_err(Error::io(failure))
                 })
             }
             Draft::Memory(pieces) => {
-                let bytes = file.size.min(IN_FLIGHT_BYTES.into()) as u32;
-                let permit = block_on(self.room.clone().acquire_many_owned(bytes));
                 if let Some(cache) = objects.cache.as_ref() {
                     cache.put(&path, &pieces);
                 }
                 RUNTIME.spawn(async move {
-                    let _permit = permit;
-                    objects
-                        .put(&path, pieces.into_iter().collect(), PutMode::Overwrite)
-                        .await
-                        .map_err(Error::io(failure))
+                    let (_permit, content) = (permit, pieces.into_iter().collect());
+                    objects.put(&path, content, PutMode::Overwrite).await.map_err(Error::io(failure))
                 })
             }
         };

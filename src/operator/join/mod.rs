@@ -2,14 +2,15 @@
 //! and the pairs that come are both `delta ⋈ delta + delta ⋈ kept + kept ⋈ delta`. An outer row's
 //! NULL-padded result changes in the same batch as its pairs.
 
+mod keyed;
 mod outer;
 mod pairs;
 mod side;
 
 pub use side::Layout;
 
+use self::keyed::{Delta, Keyed};
 use self::pairs::{Flags, Pairing};
-use self::side::{Delta, Keyed};
 use super::Feeder;
 use super::changes::{Changes, Kind};
 use crate::error::Result;

@@ -6,8 +6,9 @@ use arrow::array::RecordBatch;
 use hashbrown::HashSet;
 
 use super::Paired;
+use super::keyed::{Delta, Keyed};
 use super::pairs::Flags;
-use super::side::{Delta, Keyed, Layout};
+use super::side::Layout;
 use crate::chunked::Chunked;
 use crate::columns::{self, keep, keys, micros};
 use crate::error::Result;
@@ -63,9 +64,8 @@ impl Outer<'_> {
         let is_doubtful =
             |row: usize| stage(row) != state::FINAL && (lost(row) || gained(row) && stage(row) == state::ON_TIME);
         let doubtful: Vec<_> = (0..deadlines.len()).filter(|&row| is_doubtful(row)).map(|row| row as u32).collect();
-        let partnered = has_kept_partner(
-            &self.layout.keyed(Chunked::of(kept.rows.take(&doubtful)?), self.feeder.context.tx.seed)?,
-        )?;
+        let doubted = Keyed::of(Chunked::of(kept.rows.take(&doubtful)?), self.layout, self.feeder.context.tx.seed)?;
+        let partnered = has_kept_partner(&doubted)?;
         let mut steady = vec![false; deadlines.len()];
         doubtful.iter().enumerate().for_each(|(at, &row)| steady[row as usize] = partnered.get(at));
 
@@ -83,10 +83,9 @@ impl Outer<'_> {
     fn by_deadline(&self, chosen: [Chosen<'_>; 2], closed: Time) -> Result<ByDeadline> {
         let (mut among, mut is_before, mut after) = (Vec::new(), Vec::new(), Vec::new());
         for (keyed, is_meant) in chosen {
-            let (deadlines, first) =
-                (keyed.rows.batches().iter().map(|rows| rows.column(self.layout.width + 2)), is_before.len());
-            let mut past = Vec::new();
-            for (row, &deadline) in deadlines.flat_map(micros).enumerate() {
+            let deadlines = keyed.rows.batches().iter().flat_map(|rows| micros(rows.column(self.layout.width + 2)));
+            let (first, mut past) = (is_before.len(), Vec::new());
+            for (row, &deadline) in deadlines.enumerate() {
                 let is_meant = is_meant(row);
                 is_before.push(is_meant & (Time(deadline) >= closed));
                 if Time(deadline) < closed && is_meant {
@@ -128,8 +127,7 @@ impl Outer<'_> {
         self.emit(Kind::Added, &unmatched.after, marks.after)?;
         let removals = matched.among.iter().map(|rows| shape.removals_of(rows)).collect::<Result<Vec<_>>>()?;
         let matched_early = columns::keep_flagged(&removals, &matched.is_before)?;
-        drop(removals);
-        drop(matched.among);
+        drop((removals, matched.among));
         let matched_late = [shape.removals_of(&self.at_stage(&matched.after, marks.before, &[state::ON_TIME])?)?];
 
         // Of the rows that the watermark passes, those that this batch has dealt with already.

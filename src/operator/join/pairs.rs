@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use arrow::compute::filter_record_batch;
 use rayon::prelude::*;
 
-use super::side::{Keyed, joined};
+use super::keyed::Keyed;
+use super::side::joined;
 use crate::columns::{CHUNK_ROWS, micros, time_column};
 use crate::error::Result;
 use crate::operator::Feeder;

@@ -1,24 +1,22 @@
-//! One side of a join, in memory and at rest. A stored row has no key columns: 128 bits of their hash
+//! One side of a join, and its rows at rest. A stored row has no key columns: 128 bits of their hash
 //! stand for them, and the row that finds it has the same values.
 
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, TimestampMicrosecondArray, UInt64Array,
-    new_null_array,
+    ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, TimestampMicrosecondArray, UInt64Array, new_null_array,
 };
-use arrow::buffer::ScalarBuffer;
-use arrow::compute::is_not_null;
 use arrow::datatypes::{DataType, SchemaRef};
 use hashbrown::HashSet;
 use rayon::prelude::*;
 
+use super::keyed::{Delta, Keyed, picked};
 use crate::chunked::Chunked;
-use crate::columns::{self, integer_column, integers, keep, keys, micros, positional_schema, time_column};
+use crate::columns::{self, integer_column, integers, keys, micros, positional_schema, time_column};
 use crate::error::Result;
 use crate::hash::{Hashes, row_ids};
 use crate::operator::Feeder;
-use crate::operator::changes::{Changes, Kind, key_columns, state, state_column};
+use crate::operator::changes::{key_columns, state, state_column};
 use crate::pipeline::{Join, Offsets, View};
 use crate::sorted::{Sorted, seek};
 use crate::state::schemas::row_metadata;
@@ -33,89 +31,17 @@ pub struct Layout {
     pub schema: SchemaRef,
     pub index: Shape,
     pub timeline: TimelineShape,
-    keys: Vec<usize>,
-    time: usize,
+    pub keys: Vec<usize>,
+    pub time: usize,
     /// The row's columns that the index holds, after the two halves of the hash.
     stored: Vec<usize>,
     retractable: bool,
-    outer: bool,
+    pub outer: bool,
     wait: Span,
     needed_for: Span,
     /// A partner's time less this side's.
     toward: Offsets,
     other_types: Vec<DataType>,
-}
-
-/// Rows, and the order by hash, check and time of those that can match.
-#[derive(Clone)]
-pub struct Keyed {
-    pub rows: Chunked,
-    pub positions: ScalarBuffer<u32>,
-    /// In that order: the two halves of each hash, and each time.
-    pub hashes: ScalarBuffer<u64>,
-    pub checks: ScalarBuffer<i64>,
-    pub times: ScalarBuffer<i64>,
-}
-
-pub struct Delta {
-    pub removed: Keyed,
-    pub added: Keyed,
-}
-
-impl Keyed {
-    /// `checks` and `times` are in `order`.
-    fn new(rows: Chunked, order: Sorted, mut checks: Vec<i64>, mut times: Vec<i64>) -> Self {
-        let (Sorted { hashes, mut positions }, mut start, mut alike) = (order, 0, Vec::new());
-        for run in hashes.chunk_by(PartialEq::eq) {
-            if run.len() > 1 {
-                alike.extend((start..start + run.len()).map(|at| (checks[at], times[at], positions[at])));
-                alike.sort_unstable();
-                (start..).zip(alike.drain(..)).for_each(|(at, row)| (checks[at], times[at], positions[at]) = row);
-            }
-            start += run.len();
-        }
-        Self { rows, positions: positions.into(), hashes: hashes.into(), checks: checks.into(), times: times.into() }
-    }
-}
-
-/// The `values` at `positions`.
-fn picked<T: Copy>(values: &[T], positions: &[u32]) -> Vec<T> {
-    positions.iter().map(|&row| values[row as usize]).collect()
-}
-
-impl Delta {
-    /// A row with a NULL time has no deadline and no partner, so on an outer side it passes at once.
-    pub fn read(feeder: &Feeder<'_>, layout: &Layout, changes: &Changes) -> Result<Self> {
-        let seed = feeder.context.tx.seed;
-        let read = |kind: Kind| {
-            let rows = Chunked::new(&layout.schema, feeder.collect(layout.side, kind)?).map(|rows, _| {
-                let (times, mut timed) = (rows.column(layout.time), rows.clone());
-                if times.null_count() > 0 {
-                    if layout.outer {
-                        feeder.emit(changes, kind, layout.padded(&keep(rows, |row| times.is_null(row))?, seed)?)?;
-                    }
-                    timed = keep(rows, |row| times.is_valid(row))?;
-                }
-                let mut all = timed.columns().to_vec();
-                all[layout.width + 2] = layout.deadlines(&all[layout.time]);
-                columns::batch(&layout.schema, all)
-            });
-            layout.keyed(rows?, seed)
-        };
-        Ok(Self { removed: read(Kind::Removed)?, added: read(Kind::Added)? })
-    }
-
-    pub fn of(&self, kind: Kind) -> &Keyed {
-        if kind == Kind::Removed { &self.removed } else { &self.added }
-    }
-
-    pub fn all(&self, layout: &Layout, seed: u64) -> Result<Keyed> {
-        if self.removed.rows.len() == 0 {
-            return Ok(self.added.clone());
-        }
-        let both = [self.removed.rows.batches(), self.added.rows.batches()].concat();
-        layout.keyed(Chunked::new(&layout.schema, both), seed)
-    }
 }
 
 impl Layout {
@@ -167,26 +93,8 @@ impl Layout {
         }
     }
 
-    fn deadlines(&self, times: &ArrayRef) -> ArrayRef {
+    pub fn deadlines(&self, times: &ArrayRef) -> ArrayRef {
         time_column(micros(times).iter().map(|&time| (Time(time) + self.wait).0).collect::<Vec<_>>())
-    }
-
-    pub fn keyed(&self, rows: Chunked, seed: u64) -> Result<Keyed> {
-        let keys = rows.project(&self.keys)?;
-        let hashes = keys.batches().par_iter().map(|keys| Hashes::of(keys.columns(), seed));
-        let hashes = hashes.collect::<Result<Vec<_>>>()?;
-        let mut order = Sorted::of(hashes.iter().map(|hashes| hashes.high.as_slice()));
-        let mut checks = Vec::with_capacity(rows.len());
-        hashes.into_iter().for_each(|hashes| checks.extend(hashes.low.into_iter().map(u64::cast_signed)));
-        for key in 0..self.keys.len() {
-            if keys.batches().iter().any(|keys| keys.column(key).logical_null_count() > 0) {
-                let present = is_not_null(&keys.column(key)?)?;
-                order.retain(|row| present.value(row));
-            }
-        }
-        let (checks, times) =
-            (picked(&checks, &order.positions), picked(micros(&rows.column(self.time)?), &order.positions));
-        Ok(Keyed::new(rows, order, checks, times))
     }
 
     /// The stored rows that may pair with `probes`, of the `other` side, less those that the batch `removed`.

@@ -241,7 +241,7 @@ pub fn encode(
         rows_written: length as u64,
         metadata: metadata.build()?,
         bloom_filter: None,
-        column_index: (is_time && !is_nullable).then(|| times.build()).transpose()?,
+        column_index: (is_time && column.null_count() == 0).then(|| times.build()).transpose()?,
         offset_index: Some(offsets.build()),
     };
     Ok(Some((bytes, closed)))
