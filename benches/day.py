@@ -1,4 +1,4 @@
-"""One tick against a full day at peak: 1.728 billion remembered ids. Needs about 35 GB of disk and 20 minutes.
+"""One tick against a full day at peak: 1.728 billion remembered ids. Needs about 35 GB of disk and 10 minutes.
 
 The binary itself builds the index. The events have only a counter and a time, so that their log takes little
 room; the index holds hashes, and is the same for any type of key.
