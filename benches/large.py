@@ -84,8 +84,9 @@ def reconciles(table: Table, only: list[str], engine: Engine, now: datetime) -> 
     if "duckdb" in only:
         with table.attempt(label := "One DuckDB query over the landing files, 2 GB limit"):
             cost = measure(sys.executable, WORKLOAD / "peers/duckdb_oneshot.py", engine.landing)
-            expect("revenue", engine.value("SELECT sum(revenue) FROM hourly_revenue"), Decimal(cost.stdout))
-            show(table, label, cost, "the same total")
+            if total := cost.stdout.strip():
+                expect("revenue", engine.value("SELECT sum(revenue) FROM hourly_revenue"), Decimal(total))
+            show(table, label, cost, "the same total" if total else "until it ran out of memory")
     if "late" in only:
         with table.attempt(label := "`reconcile` after one too-late row"):
             land(engine, 1, START + timedelta(minutes=30))

@@ -13,6 +13,7 @@ use arrow::compute::{
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, UInt64Type};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
+use crate::chunked::Chunked;
 use crate::error::Result;
 use crate::time::{Period, Time};
 
@@ -113,15 +114,6 @@ pub fn keep(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<Recor
     Ok(filter_record_batch(rows, &mask(rows.num_rows(), test))?)
 }
 
-/// The rows of `batches` whose flag is set. `flags` count through them all.
-pub fn keep_flagged(batches: &[RecordBatch], mut flags: &[bool]) -> Result<Vec<RecordBatch>> {
-    let kept = batches.iter().map(|rows| {
-        let flags = flags.split_off(..rows.num_rows()).unwrap_or_default();
-        keep(rows, |row| flags[row])
-    });
-    kept.collect()
-}
-
 /// As [`keep`], but where the rows that pass lie in long runs, those are not copied.
 pub fn keep_runs(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<Vec<RecordBatch>> {
     const LEAST_MEAN_RUN: usize = 512;
@@ -136,18 +128,18 @@ pub fn take(rows: &RecordBatch, positions: impl Into<UInt32Array>) -> Result<Rec
     Ok(take_record_batch(rows, &positions.into())?)
 }
 
-/// The rows at `positions`, which ascend and count through all of `batches`. There is at least one batch.
-pub fn pick(batches: &[RecordBatch], mut positions: &[usize]) -> Result<RecordBatch> {
-    let (mut picked, mut start) = (Vec::new(), 0);
-    for rows in batches {
-        let here = positions
-            .split_off(..positions.partition_point(|&position| position < start + rows.num_rows()))
-            .unwrap_or_default();
-        picked
-            .push(compacted(&take(rows, here.iter().map(|position| (position - start) as u32).collect::<Vec<_>>())?)?);
-        start += rows.num_rows();
-    }
-    concat(batches[0].schema_ref(), &picked)
+/// A copy of the few rows at `positions`, which count through all of `batches`. There is at least one batch.
+pub fn pick(batches: &[RecordBatch], positions: &[usize]) -> Result<RecordBatch> {
+    let positions: Vec<_> = positions.iter().map(|&position| position as u32).collect();
+    compacted(&Chunked::new(batches[0].schema_ref(), batches.to_vec()).take(&positions)?)
+}
+
+/// The bytes of the one number or time that every row has, if there is such a value.
+pub fn only_value(column: &ArrayRef) -> Option<Vec<u8>> {
+    let (data, width) = (column.to_data(), column.data_type().primitive_width().filter(|_| column.null_count() == 0)?);
+    let bytes = &data.buffers()[0][data.offset() * width..][..data.len() * width];
+    let (first, later) = bytes.split_at_checked(width)?;
+    (*later == bytes[..later.len()]).then(|| first.to_vec())
 }
 
 /// Whether there are values, and all are the same. It stops at the first that differs.
@@ -172,11 +164,15 @@ pub fn micros(column: &ArrayRef) -> &[i64] {
     column.as_primitive::<TimestampMicrosecondType>().values()
 }
 
+/// The least and greatest of `times`.
+pub fn hull(times: &[i64]) -> Option<Period> {
+    let (from, to) = times.iter().fold((i64::MAX, i64::MIN), |(from, to), &time| (from.min(time), to.max(time)));
+    (from <= to).then_some(Period { from: Time(from), to: Time(to) })
+}
+
 /// The least and greatest time of a column that has no NULLs.
 pub fn period_of(column: &ArrayRef) -> Option<Period> {
-    let (from, to) =
-        micros(column).iter().fold((i64::MAX, i64::MIN), |(from, to), &time| (from.min(time), to.max(time)));
-    (from <= to).then_some(Period { from: Time(from), to: Time(to) })
+    hull(micros(column))
 }
 
 pub fn integer_column(values: impl Into<Int64Array>) -> ArrayRef {

@@ -1,4 +1,4 @@
-//! Reads from a place in a local file, which any number of threads may share.
+//! What the standard library lacks for local files.
 
 use std::fs::File;
 use std::io;
@@ -6,7 +6,8 @@ use std::io;
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
 
-/// Fewer than `length` bytes only where the file ends. The standard library would first fill the buffer with zeros.
+/// Any number of threads may share the file. Gives fewer than `length` bytes only where it ends.
+/// The standard library would first fill the buffer with zeros.
 pub fn read_at(file: &File, start: u64, length: usize) -> io::Result<Bytes> {
     let mut bytes = Vec::with_capacity(length);
     while bytes.len() < length {
@@ -17,4 +18,13 @@ pub fn read_at(file: &File, start: u64, length: usize) -> io::Result<Bytes> {
     }
     bytes.truncate(length);
     Ok(bytes.into())
+}
+
+/// Turns on or off writing straight to the disk, which only Linux does this way.
+pub fn set_direct(file: &File, is_direct: bool) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    rustix::fs::fcntl_setfl(file, if is_direct { rustix::fs::OFlags::DIRECT } else { rustix::fs::OFlags::empty() })?;
+    #[cfg(not(target_os = "linux"))]
+    let _ = (file, is_direct);
+    Ok(())
 }

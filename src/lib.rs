@@ -56,6 +56,7 @@ mod explain;
 mod hash;
 mod ingest;
 mod json;
+mod keymap;
 mod operator;
 mod pipeline;
 mod query;

@@ -75,6 +75,23 @@ impl Sorted {
     }
 }
 
+/// The positions of `keys`, which are all below `limit`, in their order. Equal keys keep theirs.
+pub fn counted_order(keys: &[u32], limit: usize) -> Vec<u32> {
+    let (mut next, mut total, mut order) = (vec![0u32; limit], 0, vec![0; keys.len()]);
+    keys.iter().for_each(|&key| next[key as usize] += 1);
+    next.iter_mut().for_each(|count| total += std::mem::replace(count, total));
+    for (position, &key) in (0..).zip(keys) {
+        order[next[key as usize] as usize] = position;
+        next[key as usize] += 1;
+    }
+    order
+}
+
+/// The `values` at `positions`.
+pub fn picked<T: Copy>(values: &[T], positions: &[u32]) -> Vec<T> {
+    positions.iter().map(|&row| values[row as usize]).collect()
+}
+
 fn extremes(hashes: &[u64]) -> (u64, u64) {
     hashes.iter().fold((u64::MAX, 0), |(least, greatest), &hash| (least.min(hash), greatest.max(hash)))
 }

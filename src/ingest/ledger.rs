@@ -71,7 +71,7 @@ pub fn look_up(
     let names = ["_hash", "_check", "status", "_version", "rows", "_offset", "_checksum", "_open_line"];
     let schema = shape.schema.project(&names.map(|name| shape.schema.index_of(name).unwrap_or_default()))?;
     let mut known = HashMap::with_capacity(files.len());
-    for rows in ledger.probe(objects, &schema.into(), &Probe { hashes: &wanted, earliest: None })? {
+    for rows in ledger.probe(objects, &schema.into(), &Probe { hashes: &wanted, times: None })? {
         let [check, version, count, offset, checksum, open_line] =
             [1, 3, 4, 5, 6, 7].map(|column| integers(rows.column(column)));
         for (row, (hash, status)) in hashes(rows.column(0)).iter().zip(rows.column(2).as_string_view()).enumerate() {

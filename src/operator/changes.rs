@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int8Array, RecordBatch};
 use arrow::datatypes::{DataType, Float64Type, Int8Type};
-use hashbrown::HashMap;
 
 use crate::columns::{self, integer_column, keep, keys};
 use crate::error::Result;
 use crate::hash::Hashes;
+use crate::keymap::KeyMap;
 use crate::spool::Spool;
 use crate::state::Marks;
 use crate::time::Time;
@@ -89,25 +89,21 @@ pub struct Comparison {
     pub old: RecordBatch,
     pub fates: Vec<Fate>,
     key: usize,
-    positions: HashMap<(i64, i64), u32>,
+    positions: KeyMap<u32>,
     /// Floats that differ by at most this share are the same.
     tolerance: f64,
 }
 
 impl Comparison {
     pub fn new(old: RecordBatch, key: usize, tolerance: f64) -> Self {
-        Self {
-            fates: vec![Fate::Deleted; old.num_rows()],
-            positions: keys(&old, key).zip(0..).collect(),
-            old,
-            key,
-            tolerance,
-        }
+        let mut positions = KeyMap::new(old.num_rows());
+        positions.extend(keys(&old, key).zip(0..));
+        Self { fates: vec![Fate::Deleted; old.num_rows()], positions, old, key, tolerance }
     }
 
     /// For each of `new`, the old row with its key, and whether their values and states are the same.
     pub fn meet(&mut self, new: &RecordBatch) -> Result<Vec<Option<(u32, bool)>>> {
-        let mut met: Vec<_> = keys(new, self.key).map(|key| self.positions.get(&key).map(|&old| (old, true))).collect();
+        let mut met: Vec<_> = keys(new, self.key).map(|key| self.positions.get(key).map(|&old| (old, true))).collect();
         let olds = columns::take(&self.old, met.iter().flatten().map(|(old, _)| *old).collect::<Vec<_>>())?;
         let news = keep(new, |row| met[row].is_some())?;
         for column in (0..self.key).chain([self.key + 3]) {

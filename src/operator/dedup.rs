@@ -1,12 +1,12 @@
 //! Tells new events from copies and conflicts. The first row with a key wins. Equal hash and
 //! fingerprint is a copy; equal hash alone is settled by the real keys, from the event log.
 
-use crate::chunked::Chunked;
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType::{Int64, UInt64};
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
+use crate::chunked::Chunked;
 use crate::columns::{self, display, hashes, integer_column, integers, text_column};
 use crate::error::Result;
 use crate::hash::Hashes;
@@ -29,6 +29,7 @@ pub fn shape(source: &str, lifetime: Span) -> Shape {
         fan_in: 16,
         lifetime,
         packed: true,
+        is_reread: true,
     }
 }
 
@@ -65,7 +66,7 @@ impl NewIds {
         let fingerprints: Vec<_> = fingerprints.into_iter().map(u64::cast_signed).collect();
         let payload = columns::unnamed(vec![integer_column(fingerprints), integer_column(numbers)])?;
         let shape = shape(source, Span::ZERO);
-        index.add(tx, &shape, &shape.ordered(&mut order, Chunked::of(payload)), expires)
+        index.add(tx, &shape, &shape.ordered(order, Chunked::of(payload)), expires)
     }
 }
 
@@ -99,7 +100,7 @@ pub fn deduplicate(
     let found = state.ids.probe(
         &tx.objects,
         &shape(&source.name, Span::ZERO).schema,
-        &Probe { hashes: &order.hashes, earliest: None },
+        &Probe { hashes: &order.hashes, times: None },
     )?;
     let mut remembered: Vec<_> = found.par_iter().flat_map_iter(|found| remembered_in(found, &order.hashes)).collect();
     remembered.sort_unstable();

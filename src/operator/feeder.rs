@@ -8,10 +8,11 @@ use arrow::array::{Array, RecordBatch};
 use rayon::prelude::*;
 
 use super::changes::{Changes, Kind, state, state_column};
+use super::results::FinalPairs;
 use super::{Advance, Context};
 use crate::columns::{self, integers, keep_runs, micros};
 use crate::error::Result;
-use crate::pipeline::{Branch, Failure, Operator, Origin, View};
+use crate::pipeline::{Branch, Emit, Failure, Operator, Origin, View};
 use crate::time::{Span, Time};
 
 /// The changes of each origin in one batch: its declared columns, then their metadata.
@@ -31,13 +32,15 @@ pub struct Feeder<'a> {
     pub context: Context<'a>,
     pub view: &'a View,
     pub marks: Advance,
+    /// Where a join's pairs may go at once.
+    pub final_pairs: Option<&'a FinalPairs<'a>>,
     inputs: &'a Flow,
     set_aside: Mutex<SetAside>,
 }
 
 impl<'a> Feeder<'a> {
     pub fn new(context: Context<'a>, view: &'a View, marks: Advance, inputs: &'a Flow) -> Self {
-        Self { context, view, marks, inputs, set_aside: Mutex::default() }
+        Self { context, view, marks, final_pairs: None, inputs, set_aside: Mutex::default() }
     }
 
     pub fn finish(self) -> SetAside {
@@ -150,12 +153,21 @@ impl<'a> Feeder<'a> {
 
     /// Puts the operator's rows through the view's last steps.
     pub fn emit(&self, changes: &Changes, kind: Kind, rows: RecordBatch) -> Result<()> {
+        self.finish_rows(kind, &rows, &mut |rows| changes.rows(kind).push(rows))
+    }
+
+    /// As [`Self::emit`], for a join's pairs.
+    pub fn emit_pairs(&self, changes: &Changes, kind: Kind, pairs: &RecordBatch) -> Result<()> {
+        self.finish_rows(kind, pairs, &mut |pairs| match self.final_pairs {
+            Some(outlet) => outlet.push(pairs),
+            None => changes.rows(kind).push(pairs),
+        })
+    }
+
+    fn finish_rows(&self, kind: Kind, rows: &RecordBatch, emit: &mut Emit<'_>) -> Result<()> {
         let mut failures = Vec::new();
-        for rows in columns::chunks(&rows) {
-            self.view
-                .finish
-                .apply(rows, self.context.tx.seed, &mut failures, &mut |rows| changes.rows(kind).push(rows))?;
-        }
+        columns::chunks(rows)
+            .try_for_each(|rows| self.view.finish.apply(rows, self.context.tx.seed, &mut failures, emit))?;
         self.report(None, kind, failures);
         Ok(())
     }

@@ -27,7 +27,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 pub(crate) use frontier::Offsets;
 pub(crate) use sink::{Mode, Server, Sink, Trust};
 pub(crate) use source::{Column, Format, Source, Spelling};
-pub(crate) use steps::{Condition, Failure, Steps};
+pub(crate) use steps::{Condition, Emit, Failure, Steps};
 pub(crate) use view::{Aggregate, Branch, Fold, Input, Join, Operator, Origin, View, Window};
 
 use self::options::Options;

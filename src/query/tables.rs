@@ -93,7 +93,11 @@ impl Tables {
     pub(super) fn scan_files(&self, files: Vec<DataFile>, schema: SchemaRef, periods: &[Period]) -> Result<Plan> {
         let mut table = Table::default();
         table.adopt(files);
-        self.scan(&table, &TableShape { folder: String::new(), time: schema.index_of(DUE).ok(), schema }, periods)
+        self.scan(
+            &table,
+            &TableShape { folder: String::new(), time: schema.index_of(DUE).ok(), schema, is_reread: false },
+            periods,
+        )
     }
 
     /// The rows of `plan` that were there at the revision being read.

@@ -65,17 +65,14 @@ impl Run<'_> {
         let mut sources = std::mem::take(&mut self.next.sources);
         let after: Vec<_> =
             pipeline.sources.iter().map(|source| sources[&source.name].watermark.unwrap_or(Time::MIN)).collect();
-        let states: Vec<_> = pipeline.sources.iter().filter_map(|source| sources.remove(&source.name)).collect();
-        let store_all = states
-            .into_par_iter()
-            .zip(&accepted)
-            .zip(ids)
-            .enumerate()
-            .map(|(source, ((state, accepted), ids))| store(&tx, pipeline, source, state, accepted, ids));
-        let (set_aside, stored) =
-            rayon::join(|| self.maintain_views(&tx, &accepted, &after), || store_all.collect::<Result<Vec<_>>>());
-        sources.extend(pipeline.sources.iter().map(|source| source.name.clone()).zip(stored?));
+        let mut states: Vec<_> = pipeline.sources.iter().filter_map(|source| sources.remove(&source.name)).collect();
+        let (set_aside, stored) = rayon::join(
+            || self.maintain_views(&tx, &accepted, &after),
+            || store(&tx, pipeline, &mut states, &accepted, ids),
+        );
+        sources.extend(pipeline.sources.iter().map(|source| source.name.clone()).zip(states));
         self.next.sources = sources;
+        stored?;
         laps.push(Instant::now());
 
         let tallies = self.account(&tx, &accepted, &set_aside?, &before, &idle_changes)?;
@@ -210,28 +207,25 @@ fn accept(
     Ok((Accepted { events, conflicts, delivery, watermark: state.watermark, valid, copy_delays }, ids))
 }
 
-/// Writes a source's event log and ids.
+/// Writes each source's ids and event log. The ids go first, since that frees their memory.
 fn store(
     tx: &Transaction,
     pipeline: &Pipeline,
-    index: usize,
-    mut state: SourceState,
-    accepted: &Accepted,
-    ids: Option<NewIds>,
-) -> Result<SourceState> {
-    let source = &pipeline.sources[index];
-    let log = SourceTables::new(&source.name, &state).log;
-    let add_ids = || {
+    states: &mut [SourceState],
+    accepted: &[Accepted],
+    ids: Vec<Option<NewIds>>,
+) -> Result<()> {
+    let sources = || pipeline.sources.par_iter().zip(accepted);
+    sources().zip(&mut *states).zip(ids).try_for_each(|(((source, accepted), state), ids)| {
         let Some(ids) = ids else { return Ok(()) };
         // A too-late id is kept as if its event were as new as the watermark.
-        let times = accepted
-            .events
-            .iter()
-            .chain(&accepted.conflicts)
-            .filter_map(|rows| columns::period_of(rows.column(source.time)));
+        let rows = accepted.events.iter().chain(&accepted.conflicts);
+        let times = rows.filter_map(|rows| columns::period_of(rows.column(source.time)));
         let expires = times.map(|times| times.to).chain(accepted.watermark).max().unwrap_or(Time::MIN);
         ids.add_to(tx, &source.name, &mut state.ids, expires)
-    };
-    let (logged, indexed) = rayon::join(|| state.log.append(tx, &log, &accepted.events), add_ids);
-    logged.and(indexed).map(|()| state)
+    })?;
+    sources().zip(states).try_for_each(|((source, accepted), state)| {
+        let shape = SourceTables::new(&source.name, state).log;
+        state.log.append(tx, &shape, &accepted.events)
+    })
 }

@@ -1,4 +1,4 @@
-//! What a run takes in: each source's new files, shared out among its batches.
+//! What a run takes in: each source's new files.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Run;
 use crate::error::{Error, Result};
 use crate::ingest::discover::{self, Skip};
-use crate::ingest::{Delivery, Intake, ledger};
+use crate::ingest::{Intake, ledger};
 use crate::pipeline::Source;
 use crate::state::schemas::SourceTables;
 
@@ -84,21 +84,5 @@ impl Run<'_> {
             Some(alike) => Some(format!("did you mean {alike}? If not, create the folder")),
             None => (!has_parent || last_used.is_some()).then(|| "correct it, or create the folder".into()),
         }
-    }
-
-    /// The next batch's rows, from at most `files` files.
-    pub(super) fn deliver(&self, intakes: &mut [Intake], mut files: usize) -> Result<Vec<Delivery>> {
-        let budget = self.batch_bytes() / intakes.iter().filter(|intake| intake.files_left() > 0).count().max(1);
-        let shares = intakes.iter().map(|intake| {
-            let share = files.min(intake.files_left());
-            files -= share;
-            share
-        });
-        let shares: Vec<_> = shares.collect();
-        intakes
-            .iter_mut()
-            .zip(shares)
-            .map(|(intake, files)| intake.take(budget, files, self.clock, self.next.seed))
-            .collect()
     }
 }

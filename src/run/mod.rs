@@ -20,9 +20,9 @@ pub use summary::{SourceSummary, Summary};
 pub use upkeep::{tidy_fully, whole_from};
 
 use crate::error::{Error, Result};
-use crate::ingest::Delivery;
 use crate::ingest::decode::{Stop, typed_rows};
 use crate::ingest::judge::Judge;
+use crate::ingest::{self, Delivery, Intake};
 use crate::pipeline::Pipeline;
 use crate::query::{Progress, Resources, Tables};
 use crate::sink;
@@ -111,15 +111,14 @@ impl<'a> Run<'a> {
             changes.ensure_runnable()?;
             let mut intakes = run.list(options.rescan)?;
             run.adopt(&changes, &options.progress)?;
-            let files_left =
-                |intakes: &[crate::ingest::Intake]| intakes.iter().map(|intake| intake.files_left()).sum::<usize>();
-            let bytes_left =
-                |intakes: &[crate::ingest::Intake]| intakes.iter().map(|intake| intake.bytes_left()).sum::<u64>();
+            let files_left = |intakes: &[Intake]| intakes.iter().map(|intake| intake.files_left()).sum::<usize>();
+            let bytes_left = |intakes: &[Intake]| intakes.iter().map(|intake| intake.bytes_left()).sum::<u64>();
             let mut bytes = bytes_left(&intakes);
             options.progress.expect(bytes);
             loop {
                 let started = Instant::now();
-                let deliveries = run.deliver(&mut intakes, options.max_batch_files.unwrap_or(usize::MAX).max(1))?;
+                let files = options.max_batch_files.unwrap_or(usize::MAX).max(1);
+                let deliveries = ingest::take(&mut intakes, run.batch_bytes(), files, run.clock, run.next.seed)?;
                 let is_last = files_left(&intakes) == 0;
                 run.batch(deliveries, is_last, started)?;
                 options.progress.advance(std::mem::replace(&mut bytes, bytes_left(&intakes)) - bytes);

@@ -4,8 +4,8 @@ use arrow::array::RecordBatch;
 
 use crate::columns::{self, CHUNK_ROWS, integer_column};
 use crate::error::Result;
-use crate::operator::changes::{Changes, state, state_column};
-use crate::operator::results::{Occasion, Versions};
+use crate::operator::changes::{Changes, Kind, state, state_column};
+use crate::operator::results::{FinalPairs, Occasion, Stamp, Versions};
 use crate::operator::{self, Advance, Context, Feeder, Flow, SetAside};
 use crate::pipeline::{Origin, Pipeline, Source, View};
 use crate::state::schemas::ViewTables;
@@ -62,16 +62,27 @@ pub fn maintain(
 ) -> Result<Outcome> {
     let has_input = view.branches().any(|branch| flow.get(&branch.from).is_some_and(|changes| !changes.is_empty()));
     let marks = Advance { before: state.marks, after };
-    let feeder = Feeder::new(context, view, marks, flow);
-    let changes = if has_input || marks.before != after {
-        operator::step(&feeder, &mut state.operator)?
-    } else {
-        Changes::new(0)
+    let (tables, occasion) = (ViewTables::new(&view.name, state), occasion.unwrap_or(Occasion::Batch(marks)));
+    let final_pairs = FinalPairs::new(Stamp { tx: context.tx, tables: &tables, occasion });
+    let mut feeder = Feeder::new(context, view, marks, flow);
+    feeder.final_pairs = is_between_sources_and_users(context.pipeline, view).then_some(&final_pairs);
+    let changes = match has_input || marks.before != after {
+        true => operator::step(&feeder, &mut state.operator),
+        false => Ok(Changes::new(0)),
     };
+    let pairs = final_pairs.add_to(&mut state.results);
+    let (changes, (pairs, left_over)) = (changes?, pairs?);
+    left_over.into_iter().try_for_each(|pairs| changes.rows(Kind::Added).push(pairs))?;
     state.marks = after;
     state.results.open.expire(floor);
-    let (changes, versions) = publish(context, view, state, changes, occasion.unwrap_or(Occasion::Batch(marks)))?;
-    Ok(Outcome { changes, set_aside: feeder.finish(), versions })
+    let (changes, versions) = publish(context, view, state, changes, occasion)?;
+    Ok(Outcome { changes, set_aside: feeder.finish(), versions: versions + pairs })
+}
+
+/// Whether `view` reads no view, and none reads it.
+fn is_between_sources_and_users(pipeline: &Pipeline, view: &View) -> bool {
+    let mut read = pipeline.views.iter().flat_map(View::branches).filter(|branch| branch.reads_view());
+    !view.branches().any(|branch| branch.reads_view()) && !read.any(|branch| pipeline.name_of(branch.from) == view.name)
 }
 
 /// Writes `changes` to the view's tables. Gives those that changed something, and the number of versions.

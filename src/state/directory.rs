@@ -39,6 +39,46 @@ pub fn build(hashes: &[u64]) -> Vec<u8> {
     directory
 }
 
+/// A stored row, and a hash that was looked for, each by its position.
+#[derive(Clone, Copy)]
+pub struct Match {
+    pub row: u32,
+    pub probe: u32,
+}
+
+/// Some neighbouring buckets in memory. Rows count from the first one's start.
+struct Window<'a> {
+    scale: Scale,
+    first: usize,
+    starts: &'a [u32],
+    tags: &'a [[u8; 2]],
+}
+
+impl Window<'_> {
+    #[inline(always)]
+    fn rows(&self, hash: u64) -> Range<usize> {
+        let bucket = self.scale.of(hash) as usize - self.first;
+        let end = self.starts[bucket + 1];
+        self.starts[bucket] as usize..end as usize
+    }
+
+    /// The positions of those `hashes` that may have a row. Most runs spend more time here than anywhere,
+    /// so it is kept apart, where its values fit the registers, and has no branch to mispredict.
+    #[inline(never)]
+    fn likely<'a>(&self, hashes: &[u64], positions: &'a mut Vec<u32>) -> &'a [u32] {
+        positions.resize(positions.len().max(hashes.len()), 0);
+        let (positions, mut count) = (positions.as_mut_slice(), 0);
+        for (at, &hash) in hashes.iter().enumerate() {
+            let rows = self.rows(hash);
+            let tags = &self.tags[rows.start..rows.start + LANES];
+            let glance = tags.iter().fold(false, |any, tag| any | (u16::from_le_bytes(*tag) == hash as u16));
+            positions[count] = at as u32;
+            count += usize::from(glance | (rows.end > rows.start + LANES));
+        }
+        &positions[..count]
+    }
+}
+
 pub struct Directory<'a> {
     reader: &'a Reader,
     scale: Scale,
@@ -70,9 +110,9 @@ impl<'a> Directory<'a> {
         Ok(self.starts(first, first)?[0] as usize..self.starts(last, last)?[1] as usize)
     }
 
-    /// The rows that may have one of `hashes`, which ascend and lie within the file's.
-    pub fn find(&self, mut hashes: &[u64]) -> Result<Vec<Range<usize>>> {
-        let mut found = Vec::new();
+    /// The rows that may have one of `hashes`, which ascend and lie within the file's. In order of row.
+    pub fn find(&self, mut hashes: &[u64]) -> Result<Vec<Match>> {
+        let (mut found, mut likely, all) = (Vec::new(), Vec::new(), hashes.len());
         while let Some(&next) = hashes.first() {
             let first = self.bucket(next);
             let mut count = hashes.partition_point(|&hash| self.bucket(hash) < first + WINDOW);
@@ -82,30 +122,26 @@ impl<'a> Directory<'a> {
                     .take_while(|pair| self.bucket(pair[1]) - self.bucket(pair[0]) < GAP)
                     .count();
             }
-            let (near, rest) = hashes.split_at(count);
+            let (passed, (near, rest)) = (all - hashes.len(), hashes.split_at(count));
             hashes = rest;
 
-            let starts = self.starts(first, self.bucket(near[count - 1]))?;
+            let mut starts = self.starts(first, self.bucket(near[count - 1]))?;
             let (base, end) = (starts[0] as usize, starts[starts.len() - 1] as usize);
             let tags = self.reader.bytes(self.tags_at + base as u64 * 2..self.tags_at + (end + LANES) as u64 * 2)?;
             let tags = tags.as_chunks::<2>().0;
+            starts.iter_mut().for_each(|start| *start -= base as u32);
+            let window = Window { scale: self.scale, first, starts: &starts, tags };
             let mut previous = None;
-            for &hash in near {
-                let bucket = self.bucket(hash) - first;
-                let (start, end) = (starts[bucket] as usize - base, starts[bucket + 1] as usize - base);
-                let tag = hash as u16;
-                let glance = tags[start..start + LANES]
-                    .iter()
-                    .fold(false, |any, other| any | (u16::from_le_bytes(*other) == tag));
-                if (glance || end - start > LANES) && previous.replace(hash) != Some(hash) {
-                    found
-                        .extend((start..end).filter(|&row| u16::from_le_bytes(tags[row]) == tag).map(|row| base + row));
+            for &at in window.likely(near, &mut likely) {
+                let hash = near[at as usize];
+                if previous.replace(hash) != Some(hash) {
+                    let alike = window.rows(hash).filter(|&row| u16::from_le_bytes(tags[row]) == hash as u16);
+                    found.extend(alike.map(|row| Match { row: (base + row) as u32, probe: passed as u32 + at }));
                 }
             }
         }
         // Only a false match can be out of order or found twice.
-        found.sort();
-        found.dedup();
-        Ok(found.chunk_by(|row, next| row + 1 == *next).map(|run| run[0]..run[0] + run.len()).collect())
+        found.sort_by_key(|found| found.row);
+        Ok(found)
     }
 }

@@ -1,7 +1,6 @@
 //! Keyed state: segments of rows sorted by a hash, oldest first. Each batch adds a segment, a probe
 //! reads only the rows that its hashes may name, and expiry drops whole segments.
 
-use crate::chunked::Chunked;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt64Array};
@@ -9,11 +8,12 @@ use arrow::datatypes::SchemaRef;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::directory::{self, Directory};
+use super::directory;
+use crate::chunked::{Chunked, Selection};
 use crate::columns::{self, hashes, integers, keep, micros};
 use crate::error::Result;
 use crate::sorted::Sorted;
-use crate::store::{DataFile, Layout, Objects, Reader, Rows, Transaction};
+use crate::store::{DataFile, Layout, Objects, Reader, Rows, Shuffled, Transaction};
 use crate::time::{Period, Span, Time};
 
 const PART_ROWS: usize = 1 << 20;
@@ -47,6 +47,7 @@ pub(super) struct Part {
 }
 
 /// How one index is laid out and merged. Column 0 of `schema` is the hash.
+#[derive(Clone)]
 pub struct Shape {
     pub folder: String,
     pub schema: SchemaRef,
@@ -60,13 +61,8 @@ pub struct Shape {
     pub lifetime: Span,
     /// Whether merged segments are bit-packed.
     pub packed: bool,
-}
-
-/// Hashes to look for, in ascending order.
-pub struct Probe<'a> {
-    pub hashes: &'a [u64],
-    /// For each hash, the earliest time of interest: segments that end before it are not asked.
-    pub earliest: Option<&'a [i64]>,
+    /// Whether the next runs are likely to read the rows of a segment that is written now.
+    pub is_reread: bool,
 }
 
 impl Segment {
@@ -77,9 +73,9 @@ impl Segment {
 
 impl Shape {
     /// The rows of `payload`, which has every column but the hash, that `order` names.
-    pub fn ordered<'a>(&self, order: &'a mut Sorted, payload: Chunked) -> Rows<'a> {
-        let hashes = Arc::new(UInt64Array::from(std::mem::take(&mut order.hashes)));
-        Rows::gathered(&self.schema, vec![hashes], payload, &order.positions)
+    pub fn ordered(&self, order: Sorted, payload: Chunked) -> Shuffled {
+        let rest = Selection { rows: payload, positions: order.positions.into() };
+        Shuffled { schema: self.schema.clone(), leading: vec![Arc::new(UInt64Array::from(order.hashes))], rest }
     }
 
     /// `rows` without their hashes.
@@ -88,30 +84,34 @@ impl Shape {
     }
 
     /// Writes `rows`, which are led by their hashes, as a segment's parts.
-    pub(super) fn write(&self, tx: &Transaction, rows: &Rows<'_>, packed: bool) -> Result<Vec<Part>> {
-        let layout = Layout { page_rows: 1024, time: self.time, packed };
+    pub(super) fn write(&self, tx: &Transaction, rows: &Shuffled, packed: bool) -> Result<Vec<Part>> {
+        let layout = Layout { page_rows: 1024, time: self.time, packed, is_reread: self.is_reread };
         let parts = rows.shares(PART_ROWS).into_par_iter().map(|rows| {
-            let hashes = hashes(&rows.leading()[0]);
-            let file = tx.write(&self.folder, &rows, layout, &directory::build(hashes))?;
-            Ok(Part { file, least: hashes[0], greatest: hashes[hashes.len() - 1] })
+            let hashes = hashes(&rows.leading[0]);
+            let (least, greatest, directory) = (hashes[0], hashes[hashes.len() - 1], directory::build(hashes));
+            Ok(Part { file: tx.write(&self.folder, &Rows::Shuffled(rows), layout, &directory)?, least, greatest })
         });
         parts.collect()
     }
 
     /// The order of `rows`, which are oldest first, by hash, without the versions that later ones replace.
     pub fn latest_order(&self, rows: &Chunked) -> Result<Sorted> {
-        let sorted = Sorted::of(rows.batches().iter().map(|rows| hashes(rows.column(0))));
+        self.latest_of(Sorted::of(rows.batches().iter().map(|rows| hashes(rows.column(0)))), &self.payload(rows)?)
+    }
+
+    /// `sorted` without the versions that later rows of `payload` replace.
+    pub fn latest_of(&self, sorted: Sorted, payload: &Chunked) -> Result<Sorted> {
         if self.identity.is_empty() {
             return Ok(sorted);
         }
-        let identity = self.identity.iter().map(|&column| rows.column(column)).collect::<Result<Vec<_>>>()?;
+        let identity = self.identity.iter().map(|&column| payload.column(column - 1)).collect::<Result<Vec<_>>>()?;
         let identity: Vec<_> = identity.iter().map(integers).collect();
         let key = |&row: &u32| identity.iter().map(move |column| column[row as usize]);
         let (mut latest, mut start, mut versions) = (Sorted::default(), 0, Vec::new());
         for run in sorted.hashes.chunk_by(PartialEq::eq) {
             versions.clear();
-            versions.extend(sorted.positions[start..start + run.len()].iter().rev());
-            versions.sort_by(|a, b| key(a).cmp(key(b)));
+            versions.extend(&sorted.positions[start..start + run.len()]);
+            versions.sort_unstable_by(|a, b| key(a).cmp(key(b)).then(b.cmp(a)));
             versions.dedup_by(|a, b| key(a).eq(key(b)));
             latest.hashes.extend(&run[..versions.len()]);
             latest.positions.extend(&versions);
@@ -129,8 +129,8 @@ impl Shape {
 
 impl Index {
     /// Adds `rows`, which are led by their hashes and in that order. They are kept at least until `expires`.
-    pub fn add(&mut self, tx: &Transaction, shape: &Shape, rows: &Rows<'_>, expires: Time) -> Result<()> {
-        let added = rows.len() as u64;
+    pub fn add(&mut self, tx: &Transaction, shape: &Shape, rows: &Shuffled, expires: Time) -> Result<()> {
+        let added = rows.rest.len() as u64;
         if added > 0 {
             let parts = shape.write(tx, rows, false)?;
             self.segments.push(Segment {
@@ -157,34 +157,12 @@ impl Index {
         }
         let expires =
             shape.time.and_then(|time| columns::period_of(rows.column(time))).map_or(Time::MAX, |times| times.to);
-        let (mut order, payload) = (Sorted::new(hashes(rows.column(0))), shape.payload(&Chunked::of(rows.clone()))?);
-        self.add(tx, shape, &shape.ordered(&mut order, payload), expires)
+        let (order, payload) = (Sorted::new(hashes(rows.column(0))), shape.payload(&Chunked::of(rows.clone()))?);
+        self.add(tx, shape, &shape.ordered(order, payload), expires)
     }
 
-    fn parts(&self) -> Vec<(&Segment, &Part)> {
+    pub(super) fn parts(&self) -> Vec<(&Segment, &Part)> {
         self.segments.iter().flat_map(|segment| segment.parts.iter().map(move |part| (segment, part))).collect()
-    }
-
-    /// Every row with one of the probe's hashes, and a few others, oldest first. Each batch is in hash order.
-    pub fn probe(&self, objects: &Objects, schema: &SchemaRef, probe: &Probe<'_>) -> Result<Vec<RecordBatch>> {
-        let latest = probe.earliest.and_then(|earliest| earliest.iter().max().copied());
-        let found = self.parts().into_par_iter().map(|(segment, part)| {
-            let start = probe.hashes.partition_point(|&hash| hash < part.least.max(segment.from));
-            let end = probe.hashes.partition_point(|&hash| hash <= part.greatest).max(start);
-            let timely: Option<Vec<u64>> =
-                probe.earliest.filter(|_| latest > Some(segment.expiries.to.0)).map(|earliest| {
-                    let pairs = probe.hashes[start..end].iter().zip(&earliest[start..end]);
-                    pairs.filter(|(_, earliest)| **earliest <= segment.expiries.to.0).map(|(hash, _)| *hash).collect()
-                });
-            let wanted = timely.as_deref().unwrap_or(&probe.hashes[start..end]);
-            if wanted.is_empty() {
-                return Ok(Vec::new());
-            }
-            let reader = Reader::open(objects, &part.file)?;
-            let rows = Directory::new(&reader, &part.file, part.least, part.greatest).find(wanted)?;
-            reader.rows_in(schema, &rows)?.iter().map(|rows| columns::compacted(&unmoved(rows, segment)?)).collect()
-        });
-        Ok(found.collect::<Result<Vec<Vec<_>>>>()?.concat())
     }
 
     /// Every row whose time is in `period`, oldest first.
@@ -226,6 +204,10 @@ impl Index {
         self.segments.len() < before
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.segments.is_empty()
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {
         self.segments.iter().flat_map(|segment| &segment.parts).map(|part| &part.file)
     }
@@ -236,7 +218,7 @@ impl Index {
     }
 }
 
-fn unmoved(rows: &RecordBatch, segment: &Segment) -> Result<RecordBatch> {
+pub(super) fn unmoved(rows: &RecordBatch, segment: &Segment) -> Result<RecordBatch> {
     let hashes = hashes(rows.column(0));
     if hashes.first().is_none_or(|&least| least >= segment.from) {
         Ok(rows.clone())

@@ -116,5 +116,5 @@ fn merge_slice(tx: &Transaction, shape: &Shape, inputs: &[Segment], from: u64, t
         Ok(inside.collect())
     });
     let rows = Chunked::new(&shape.schema, read.collect::<Result<Vec<Vec<_>>>>()?.concat());
-    shape.write(tx, &shape.ordered(&mut shape.latest_order(&rows)?, shape.payload(&rows)?), shape.packed)
+    shape.write(tx, &shape.ordered(shape.latest_order(&rows)?, shape.payload(&rows)?), shape.packed)
 }

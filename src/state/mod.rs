@@ -2,12 +2,14 @@
 //! probed by hash, and [`Timeline`]s read by time. A [`Snapshot`] names them all, and none is ever
 //! loaded or rewritten whole.
 
+mod appender;
 mod commit;
 mod delta;
 mod directory;
 mod index;
 mod journal;
 mod merge;
+mod probe;
 pub mod schemas;
 mod snapshot;
 mod table;
@@ -17,9 +19,12 @@ pub mod vacuum;
 
 use std::ops::Range;
 
+pub use appender::Appender;
 pub use commit::Head;
-pub use index::{Index, Probe, Shape};
+pub use directory::Match;
+pub use index::{Index, Shape};
 pub use journal::Journal;
+pub use probe::Probe;
 pub use snapshot::{
     Columns, JoinSideState, Marks, OperatorState, Partition, Results, Snapshot, SourceState, ViewState,
 };

@@ -32,7 +32,7 @@ fn origin() -> [(&'static str, DataType); 4] {
 }
 
 fn shape(name: &str, kind: &str, schema: SchemaRef, time: &str) -> TableShape {
-    TableShape { folder: folder(TABLES, name, kind), time: schema.index_of(time).ok(), schema }
+    TableShape { folder: folder(TABLES, name, kind), time: schema.index_of(time).ok(), schema, is_reread: false }
 }
 
 /// Whether users see this column of a source's table.
@@ -76,7 +76,11 @@ impl SourceTables {
             ("_open_line", Int64),
         ];
         Self {
-            log: shape(name, "", extended(&events, [(SEQUENCE, Int64)]), &source.event_time),
+            // Each conflict looks up the row that came first.
+            log: TableShape {
+                is_reread: source.totals.conflicts > 0,
+                ..shape(name, "", extended(&events, [(SEQUENCE, Int64)]), &source.event_time)
+            },
             too_late: shape(
                 name,
                 "_too_late",
@@ -98,6 +102,7 @@ impl SourceTables {
                 fan_in: 4,
                 lifetime: Span::ZERO,
                 packed: true,
+                is_reread: true,
             },
         }
     }
@@ -142,6 +147,7 @@ impl ViewTables {
                 key,
                 merged_bytes: 128 << 20,
                 small_rows: 100_000,
+                is_reread: true,
             },
             errors: shape(name, "_errors", schema(errors), ""),
             rows,

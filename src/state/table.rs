@@ -13,7 +13,7 @@ use crate::store::{DataFile, Layout, Objects, Reader, Rows, Transaction};
 use crate::time::{Period, Revision, Span};
 
 /// In memory; a batch's rows become several files, which are encoded side by side.
-const FILE_BYTES: usize = 32 << 20;
+pub(super) const FILE_BYTES: usize = 32 << 20;
 /// Looking up one event reads a page of each column.
 const PAGE_ROWS: usize = 2048;
 const MERGED_BYTES: u64 = 16 << 20;
@@ -38,9 +38,15 @@ pub struct TableShape {
     pub schema: SchemaRef,
     /// The column that files are skipped by.
     pub time: Option<usize>,
+    /// Whether the next runs are likely to read what this one writes.
+    pub is_reread: bool,
 }
 
 impl TableShape {
+    pub(super) fn layout(&self) -> Layout {
+        Layout { page_rows: PAGE_ROWS, time: self.time, packed: true, is_reread: self.is_reread }
+    }
+
     /// Writes rows as files of a moderate size, in order.
     pub fn write(&self, tx: &Transaction, batches: &[RecordBatch]) -> Result<Vec<DataFile>> {
         let pieces: Vec<_> = batches.iter().flat_map(chunks).map(|rows| (value_bytes(&rows), rows)).collect();
@@ -52,11 +58,10 @@ impl TableShape {
             groups[before / share].push(rows);
             before += bytes;
         }
-        let layout = Layout { page_rows: PAGE_ROWS, time: self.time, packed: true };
         groups
             .par_iter()
             .filter(|group| !group.is_empty())
-            .map(|group| tx.write(&self.folder, &Rows::of(group), layout, &[]))
+            .map(|group| tx.write(&self.folder, &Rows::of(group), self.layout(), &[]))
             .collect()
     }
 }
@@ -217,7 +222,7 @@ fn write_catalog(tx: &Transaction, folder: &str, entries: &[DataFile]) -> Result
     let file = tx.write(
         &format!("{folder}/_catalog"),
         &Rows::of(&[DataFile::list(entries)?]),
-        Layout { page_rows: PAGE_ROWS, time: None, packed: false },
+        Layout { page_rows: PAGE_ROWS, time: None, packed: false, is_reread: true },
         &[],
     )?;
     Ok(Some(DataFile { first: entries[0].first, times, ..file }))

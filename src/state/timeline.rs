@@ -1,19 +1,19 @@
 //! A changing set of keyed rows that is read by time and forgotten from the old end. Each batch adds
 //! a layer of new rows and of removals, which cancel the rows with their key in older layers.
 
-use crate::chunked::Chunked;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
-use hashbrown::HashSet;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::worth_merging;
+use crate::chunked::Selection;
 use crate::columns::{self, integer_column, keep, keys, micros, row_count};
 use crate::error::Result;
-use crate::sorted::Sorted;
+use crate::keymap::KeyMap;
+use crate::sorted::{Scale, counted_order, picked};
 use crate::store::{DataFile, Layout, Objects, Pages, Reader, Rows, Transaction};
 use crate::time::{Period, Revision, Time};
 
@@ -21,6 +21,8 @@ const TINY_BYTES: u64 = 64 << 10;
 const FAN_IN: usize = 4;
 /// Within about eight seconds rows keep their order, in which they are quicker to gather and pack better.
 const MOMENT_BITS: u32 = 23;
+/// Moments grow longer where a layer would have more.
+const MOST_MOMENTS: u64 = 1 << 16;
 const SLICE_ROWS: usize = 1 << 21;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,6 +50,8 @@ pub struct TimelineShape {
     pub merged_bytes: u64,
     /// With no more rows than this it is rewritten whole, so it is one file of only live rows.
     pub small_rows: u64,
+    /// Whether the next runs are likely to read most of a layer that is written now.
+    pub is_reread: bool,
 }
 
 impl TimelineShape {
@@ -65,6 +69,11 @@ impl TimelineShape {
     /// What [`Timeline::change`] takes to remove `rows`.
     pub fn removals_of(&self, rows: &RecordBatch) -> Result<RecordBatch> {
         Ok(rows.project(&[self.time, self.key, self.key + 1])?)
+    }
+
+    /// All of `batches`, which came from [`Self::removals_of`].
+    pub fn removals(&self, batches: Vec<RecordBatch>) -> Result<Selection> {
+        Ok(Selection::all(self.removals_of(&RecordBatch::new_empty(self.schema.clone()))?.schema_ref(), batches))
     }
 }
 
@@ -142,35 +151,33 @@ impl Layer {
         Ok([open(&self.rows)?, open(&self.removals)?])
     }
 
-    /// Writes the removals of `content`, and those of its rows that `is_wanted` says of by position.
-    fn write(
-        tx: &Transaction,
-        shape: &TimelineShape,
-        content: &Content,
-        is_wanted: &(dyn Fn(usize) -> bool + Sync),
-    ) -> Result<Self> {
-        let write = |batches: &[RecordBatch], time: usize, is_wanted: &(dyn Fn(usize) -> bool + Sync)| {
-            let (mut wanted, mut moments) = (Vec::new(), Vec::new());
-            for (row, time) in batches.iter().flat_map(|rows| micros(rows.column(time))).enumerate() {
-                if is_wanted(row) {
-                    wanted.push(row as u32);
-                    moments.push(time.abs_diff(i64::MIN) >> MOMENT_BITS);
-                }
-            }
-            if wanted.is_empty() {
-                return Ok(None);
-            }
-            let mut order = Sorted::new(&moments).positions;
-            order.iter_mut().for_each(|at| *at = wanted[*at as usize]);
-            drop((wanted, moments));
-            let schema = batches[0].schema_ref();
-            let sorted = Rows::gathered(schema, Vec::new(), Chunked::new(schema, batches.to_vec()), &order);
-            tx.write(&shape.folder, &sorted, Layout { page_rows: 1024, time: Some(time), packed: true }, &[]).map(Some)
+    fn write(tx: &Transaction, shape: &TimelineShape, rows: &Selection, removals: &Selection) -> Result<Self> {
+        let write = |chosen: &Selection, time: usize| {
+            let Some(order) = rough_order(chosen.times(time)) else { return Ok(None) };
+            let sorted = Selection { rows: chosen.rows.clone(), positions: picked(&chosen.positions, &order).into() };
+            drop(order);
+            let layout = Layout { page_rows: 1024, time: Some(time), packed: true, is_reread: shape.is_reread };
+            tx.write(&shape.folder, &Rows::Picked(sorted), layout, &[]).map(Some)
         };
-        let (rows, removals) =
-            rayon::join(|| write(&content.rows, shape.time, is_wanted), || write(&content.removals, 0, &|_| true));
+        let (rows, removals) = rayon::join(|| write(rows, shape.time), || write(removals, 0));
         Ok(Self { rows: rows?, removals: removals? })
     }
+
+    fn write_whole(tx: &Transaction, shape: &TimelineShape, Content { rows, removals }: Content) -> Result<Self> {
+        let removals = Selection::all(&shape.stored_removals()?, removals);
+        Self::write(tx, shape, &Selection::all(&shape.stored_rows(), rows), &removals)
+    }
+}
+
+/// The order of `times` by moment, if there are any.
+fn rough_order(times: Vec<i64>) -> Option<Vec<u32>> {
+    let all = columns::hull(&times)?;
+    let length = all.to.0.abs_diff(all.from.0);
+    let count = ((length >> MOMENT_BITS) + 1).min(MOST_MOMENTS);
+    let scale = Scale::new(0, length, count);
+    let moments: Vec<_> = times.iter().map(|time| scale.of(time.abs_diff(all.from.0)) as u32).collect();
+    drop(times);
+    Some(counted_order(&moments, count as usize))
 }
 
 fn within(rows: &RecordBatch, time: usize, period: Period) -> Result<RecordBatch> {
@@ -180,19 +187,21 @@ fn within(rows: &RecordBatch, time: usize, period: Period) -> Result<RecordBatch
 
 /// Applies each layer's removals to the layers before it; a removal that found its row is spent.
 fn cancel(layers: Vec<Content>, key: usize) -> Result<Content> {
-    let (mut pending, mut merged) = (HashSet::new(), Content::default());
-    pending.reserve(layers.iter().map(|layer| row_count(&layer.removals)).sum());
+    let expected = layers.iter().map(|layer| row_count(&layer.removals)).sum();
+    let (mut pending, mut merged) = (KeyMap::new(expected), Content::default());
     for layer in layers.into_iter().rev() {
         for rows in &layer.rows {
-            let live: Vec<bool> = keys(rows, key).map(|key| pending.is_empty() || !pending.remove(&key)).collect();
+            let live: Vec<bool> =
+                keys(rows, key).map(|key| pending.is_empty() || pending.remove(key).is_none()).collect();
             merged.rows.push(keep(rows, |row| live[row])?);
         }
-        layer.removals.iter().for_each(|removals| pending.extend(keys(removals, 1)));
+        layer.removals.iter().for_each(|removals| pending.extend(keys(removals, 1).map(|key| (key, ()))));
         merged.removals.extend(layer.removals);
     }
     // Oldest first: of several removals of one key, only the oldest can be unspent.
     for removals in merged.removals.iter_mut().rev() {
-        let unspent: Vec<bool> = keys(removals, 1).map(|key| !pending.is_empty() && pending.remove(&key)).collect();
+        let unspent: Vec<bool> =
+            keys(removals, 1).map(|key| !pending.is_empty() && pending.remove(key).is_some()).collect();
         *removals = keep(removals, |row| unspent[row])?;
     }
     Ok(merged)
@@ -227,42 +236,25 @@ impl Timeline {
         Ok(())
     }
 
-    /// Applies `removals`, each with the time and key of its row, then adds `rows`.
+    /// Applies `removals`, each with the time and key of its row, then adds `rows`. The positions of both ascend.
     pub fn change(
         &mut self,
         tx: &Transaction,
         shape: &TimelineShape,
-        removals: &[RecordBatch],
-        rows: &[RecordBatch],
+        removals: &Selection,
+        rows: &Selection,
     ) -> Result<()> {
-        self.change_some(tx, shape, removals, rows, vec![true; row_count(rows)])
-    }
-
-    /// As [`Self::change`], but adds only the rows that `is_added` says of, which spares the caller a copy.
-    pub fn change_some(
-        &mut self,
-        tx: &Transaction,
-        shape: &TimelineShape,
-        removals: &[RecordBatch],
-        rows: &[RecordBatch],
-        mut is_added: Vec<bool>,
-    ) -> Result<()> {
-        let longest = removals.iter().chain(rows).map(RecordBatch::num_rows).max().unwrap_or(0);
-        let (number, kept) = (integer_column(vec![self.added; longest]), self.kept());
-        let numbered = |rows: &RecordBatch, schema: &SchemaRef| {
-            columns::batch(schema, [rows.columns(), &[number.slice(0, rows.num_rows())]].concat())
+        let longest = removals.rows.ranges().chain(rows.rows.ranges()).map(|batch| batch.len()).max().unwrap_or(0);
+        let number = integer_column(vec![self.added; longest]);
+        let numbered = |chosen: &Selection, schema: SchemaRef, time: usize| {
+            let kept = chosen.within(time, self.kept());
+            kept.map(|rows| columns::batch(&schema, [rows.columns(), &[number.slice(0, rows.num_rows())]].concat()))
         };
-        let (row_schema, removal_schema) = (shape.stored_rows(), shape.stored_removals()?);
-        let removals = removals.iter().map(|removals| within(&numbered(removals, &removal_schema)?, 0, kept));
-        let new = Content {
-            rows: rows.iter().map(|rows| numbered(rows, &row_schema)).collect::<Result<_>>()?,
-            removals: removals.collect::<Result<_>>()?,
-        };
-        let times = rows.iter().flat_map(|rows| micros(rows.column(shape.time)));
-        times.zip(&mut is_added).for_each(|(&time, is_added)| *is_added &= kept.contains(Time(time)));
+        let (rows, removals) =
+            (numbered(rows, shape.stored_rows(), shape.time)?, numbered(removals, shape.stored_removals()?, 0)?);
         let is_small = self.files().map(|file| file.rows).sum::<u64>() <= shape.small_rows;
         let is_stale = is_small && self.files().any(|file| file.times.from < self.kept().from);
-        if !is_added.contains(&true) && row_count(&new.removals) == 0 && !is_stale {
+        if rows.len() + removals.len() == 0 && !is_stale {
             return Ok(());
         }
         self.added += 1;
@@ -271,12 +263,11 @@ impl Timeline {
         }
         if is_small {
             let mut layers = Self::read_layers(&self.layers, &tx.objects, shape, self.kept())?;
-            layers.push(Content { rows: columns::keep_flagged(&new.rows, &is_added)?, ..new });
+            layers.push(Content { rows: vec![rows.copied()?], removals: vec![removals.copied()?] });
             let live = Content { removals: Vec::new(), ..cancel(layers, shape.key)? };
-            self.layers = vec![Layer::write(tx, shape, &live, &|_| true)?];
+            self.layers = vec![Layer::write_whole(tx, shape, live)?];
         } else {
-            let (layer, merged) =
-                rayon::join(|| Layer::write(tx, shape, &new, &|row| is_added[row]), || self.merge(tx, shape));
+            let (layer, merged) = rayon::join(|| Layer::write(tx, shape, &rows, &removals), || self.merge(tx, shape));
             merged?;
             self.layers.push(layer?);
         }
@@ -296,7 +287,7 @@ impl Timeline {
         if run.start == 0 {
             content.removals.clear();
         }
-        self.layers.splice(run, [Layer::write(tx, shape, &content, &|_| true)?]);
+        self.layers.splice(run, [Layer::write_whole(tx, shape, content)?]);
         Ok(())
     }
 

@@ -2,9 +2,9 @@
 //! do not: content is synced before it has its name, and the folder after.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path as FilePath, PathBuf};
-use tempfile::TempPath;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -14,6 +14,9 @@ use object_store::{
     CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMode,
     PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
+use tempfile::TempPath;
+
+use crate::disk;
 
 #[derive(Debug)]
 pub struct DurableFolder(LocalFileSystem);
@@ -42,6 +45,7 @@ pub struct Staged {
     file: File,
     path: TempPath,
     target: PathBuf,
+    length: u64,
 }
 
 impl Staged {
@@ -49,11 +53,23 @@ impl Staged {
         create_folder(target.parent().unwrap_or(&target))?;
         // The name is one that listings show, so that vacuum finds what a crash leaves.
         let path = PathBuf::from(format!("{}.{}.tmp", target.display(), uuid::Uuid::new_v4().simple()));
-        Ok(Self { file: File::create_new(&path)?, path: TempPath::try_from_path(path)?, target })
+        Ok(Self { file: File::create_new(&path)?, path: TempPath::try_from_path(path)?, target, length: 0 })
     }
 
     pub fn extend(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes)
+        self.file.write_all_at(bytes, self.length)?;
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Past the system's cache. Where the file system or the bytes' alignment rules that out, through it.
+    pub fn extend_uncached(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match disk::set_direct(&self.file, true).and_then(|()| self.extend(bytes)) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                disk::set_direct(&self.file, false).and_then(|()| self.extend(bytes))
+            }
+            outcome => outcome,
+        }
     }
 
     pub fn place(self, mode: &PutMode) -> io::Result<()> {

@@ -15,7 +15,7 @@ mod transaction;
 
 pub use bucket::Bucket;
 pub use cache::CacheOptions;
-pub use encode::{Layout, Rows};
+pub use encode::{Encoder, Layout, Rows, Shuffled};
 pub use file::DataFile;
 pub use objects::{Objects, block_on};
 pub use reader::{Pages, Reader};

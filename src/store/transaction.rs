@@ -11,9 +11,8 @@ use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::draft::Draft;
-use super::encode::encode;
 use super::objects::RUNTIME;
-use super::{DataFile, Layout, Objects, Rows, block_on};
+use super::{DataFile, Encoder, Layout, Objects, Rows, block_on};
 use crate::error::{Error, Result};
 use crate::time::{Period, Revision, Time};
 
@@ -21,6 +20,8 @@ use crate::time::{Period, Revision, Time};
 const IN_FLIGHT_BYTES: u32 = 64 << 20;
 /// And files that may wait for a slow disk.
 const OPEN_FILES: u32 = 64;
+/// A smaller file is not worth keeping out of the system's cache.
+const UNCACHED_ROWS: usize = 1 << 12;
 const VECTOR: &str = "deletion_vector_";
 
 pub struct Transaction {
@@ -50,11 +51,19 @@ impl Transaction {
     }
 
     /// Starts writing a file, which can be read after [`Self::flush`].
-    pub fn write(&self, folder: &str, rows: &Rows<'_>, layout: Layout, attachment: &[u8]) -> Result<DataFile> {
+    pub fn write(&self, folder: &str, rows: &Rows, layout: Layout, attachment: &[u8]) -> Result<DataFile> {
+        self.close(self.open(folder, rows, layout)?, attachment)
+    }
+
+    /// Starts a file with its `first` rows. It can take more, and is lost unless it is closed.
+    pub fn open(&self, folder: &str, first: &Rows, layout: Layout) -> Result<Encoder> {
         let path = format!("{folder}/{}-{}.parquet", self.revision, Uuid::new_v4().simple());
-        let mut draft = Draft::new(&self.objects, &path);
-        let file = encode(path, rows, layout, attachment, &mut draft)?;
-        Ok(self.upload(file, draft))
+        let draft = Draft::new(&self.objects, &path, !layout.is_reread && first.len() >= UNCACHED_ROWS);
+        Encoder::new(path, first, layout, draft)
+    }
+
+    pub fn close(&self, file: Encoder, attachment: &[u8]) -> Result<DataFile> {
+        file.finish(attachment).map(|(file, draft)| self.upload(file, draft))
     }
 
     /// Starts writing a Delta deletion vector. Delta names it by a UUID, whose first half here is the revision.
@@ -69,17 +78,15 @@ impl Transaction {
         let (objects, path) = (self.objects.clone(), file.path.clone());
         self.written.lock().unwrap_or_else(PoisonError::into_inner).push(path.clone());
         let failure = format!("write {}", objects.name(&path));
-        let share = match draft {
-            Draft::Disk(_) => IN_FLIGHT_BYTES / OPEN_FILES,
-            Draft::Memory(_) => file.size.min(IN_FLIGHT_BYTES.into()) as u32,
-        };
+        let share = draft.held_bytes(file.size).min(IN_FLIGHT_BYTES.into()) as u32;
+        let share = if let Draft::Disk(_) = draft { share.max(IN_FLIGHT_BYTES / OPEN_FILES) } else { share };
         let permit = block_on(self.room.clone().acquire_many_owned(share));
         let upload = match draft {
             Draft::Disk(staged) => {
                 objects.count(1, 0, file.size as usize);
                 RUNTIME.spawn_blocking(move || {
                     let _permit = permit;
-                    staged.and_then(|staged| staged.place(&PutMode::Overwrite)).map_err(Error::io(failure))
+                    staged.place().map_err(Error::io(failure))
                 })
             }
             Draft::Memory(pieces) => {

@@ -12,6 +12,7 @@ mod delta;
 mod faults;
 mod files;
 mod histories;
+mod large;
 mod monitoring;
 mod postgres;
 mod scanners;

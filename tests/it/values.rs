@@ -84,3 +84,49 @@ fn every_type_and_pattern_survives_the_event_log_and_a_join() {
         }
     }
 }
+
+#[test]
+fn integers_survive_packing_at_every_width() {
+    let project = Project::new("CREATE TABLE a (n BIGINT, t TIMESTAMP, WATERMARK FOR t AS t) WITH (location = 'a')");
+    let (rng, mut sum) = (&mut Rng::with_seed(1), 0i64);
+    // Each block of 256 steps needs one bit more than the last.
+    let sent = Int64Array::from_iter_values((0..64 * 256).map(|row| {
+        sum = sum.wrapping_add_unsigned(rng.u64(..) >> (63 - row / 256));
+        sum
+    }));
+    let times = TimestampMicrosecondArray::from_value(minute(0).0, sent.len()).with_timezone("UTC");
+    let rows = RecordBatch::try_from_iter([("n", Arc::new(sent) as ArrayRef), ("t", Arc::new(times))]).unwrap();
+    project.open().feed(&project.pipeline(), "a", "rows", std::slice::from_ref(&rows), &at(0)).unwrap();
+    let got = project.open().query("SELECT n FROM a ORDER BY _row").unwrap();
+    assert_eq!(concat_batches(got[0].schema_ref(), &got).unwrap().column(0), rows.column(0));
+}
+
+#[test]
+fn numbers_of_every_length_are_exact_and_one_wrong_character_is_refused() {
+    let project = Project::new(
+        "CREATE TABLE a (n BIGINT, d DECIMAL(30, 4), t TIMESTAMP, WATERMARK FOR t AS t) WITH (location = 'a')",
+    );
+    let (rng, mut lines, mut expected, mut wrong) = (&mut Rng::with_seed(1), String::new(), Vec::new(), 0);
+    let mut line = |n: &str, d: &str| lines += &format!("{{\"n\":{n},\"d\":{d},\"t\":\"{}\"}}\n", minute(0));
+    for (length, places, sign) in
+        (1..=18).flat_map(|length| (1..=4).map(move |places| (length, places, ["", "-"][places % 2])))
+    {
+        let mut digits = |count| (0..count).map(|_| rng.char('1'..='9')).collect::<String>();
+        let whole = format!("{sign}{}", digits(length));
+        let decimal = format!("{whole}.{}", digits(places));
+        line(&whole, &decimal);
+        expected.push(format!("{whole} | {decimal}"));
+        // The neighbours of the digits, in ASCII and in their low bits.
+        for (at, stray) in (0..decimal.len()).flat_map(|at| ["/", ":", "p", "\u{b9}"].map(|stray| (at, stray))) {
+            let spoilt = format!("{}{stray}{}", &decimal[..at], &decimal[at + 1..]);
+            line("0", &format!("\"{spoilt}\""));
+            line("0", &spoilt);
+            wrong += 2;
+        }
+    }
+    project.write("a/1.ndjson", lines);
+    project.run(0);
+    expected.sort();
+    assert_eq!(project.rows("SELECT n, d FROM a"), expected);
+    assert_eq!(project.rows("SELECT count(*) FROM a_quarantine"), [wrong.to_string()]);
+}

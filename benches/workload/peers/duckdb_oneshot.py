@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Hourly revenue from all Parquet landing files in one DuckDB query. Prints the total. Needs duckdb."""
+"""Hourly revenue from all Parquet landing files in one DuckDB query. Needs duckdb.
+
+Prints the total, or nothing if the query runs out of memory.
+"""
 
 import argparse
 import tempfile
@@ -26,7 +29,10 @@ def main() -> None:
         settings = {"autoinstall_known_extensions": False, "memory_limit": args.memory_limit, "temp_directory": spill}
         with duckdb.connect(config=settings) as db:
             db.execute("SET enable_progress_bar = false; SET preserve_insertion_order = false")
-            rows = db.execute(QUERY, [f"{args.landing}/purchases/*.parquet"]).fetchall()
+            try:
+                rows = db.execute(QUERY, [f"{args.landing}/purchases/*.parquet"]).fetchall()
+            except duckdb.OutOfMemoryException:
+                return
     print(sum(revenue for _, _, revenue, _ in rows))
 
 

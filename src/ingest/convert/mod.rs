@@ -113,7 +113,7 @@ impl Converter<'_> {
         &self,
         cells: &[Cell<'_>],
         kind: &DataType,
-        read: impl Fn(&str, Separator) -> Result<T::Native, &'static str>,
+        read: impl FnMut(&str, Separator) -> Result<T::Native, &'static str>,
     ) -> Converted {
         let (mut faults, mut missing) = (Vec::new(), Vec::new());
         let read = self.each(cells, &mut faults, read).enumerate();
@@ -149,7 +149,8 @@ impl Converter<'_> {
                 })
             }
             DataType::Timestamp(..) => {
-                self.primitive::<TimestampMicrosecondType>(cells, kind, |text, _| time::instant(text, self.spelling))
+                let mut instants = time::Instants::new(self.spelling);
+                self.primitive::<TimestampMicrosecondType>(cells, kind, |text, _| instants.read(text))
             }
             DataType::Date32 => self.primitive::<Date32Type>(cells, kind, |text, _| time::date(text, self.spelling)),
             DataType::Boolean => {
@@ -277,11 +278,12 @@ impl Converter<'_> {
                     .unary::<_, TimestampMicrosecondType>(|nanos| nanos.div_euclid(1000)),
             ),
             (from, to) if from == to => array.clone(),
-            (Timestamp(..), Timestamp(..)) | (_, Utf8View)
-                if !array.data_type().is_nested() && (kind != &TEXT || is_text(array.data_type())) =>
-            {
-                cast_exactly(array, kind).ok()?
+            // Arrow would look up UTC's offset for each value.
+            (Timestamp(_, zone), Timestamp(..)) => {
+                let micros = cast_exactly(array, &Timestamp(TimeUnit::Microsecond, zone.clone())).ok()?;
+                time_column(micros.as_primitive::<TimestampMicrosecondType>().clone())
             }
+            (from, Utf8View) if is_text(from) => cast_exactly(array, kind).ok()?,
             (from, to)
                 if from.is_integer() && (to.is_integer() || *to == TEXT)
                     || (from.is_integer() || from.is_decimal()) && to.is_decimal() =>

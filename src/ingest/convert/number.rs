@@ -4,6 +4,8 @@
 use std::borrow::Cow;
 use std::str::FromStr;
 
+use crate::ingest::scan::{HIGH_BITS, ONES};
+
 pub const TOO_LARGE: &str = "is too large for the column's type";
 const NOT_A_NUMBER: &str = "is not a number";
 pub const AMBIGUOUS: &str = "could have a decimal or a thousands separator; set decimal_separator to '.' or ','";
@@ -89,24 +91,50 @@ pub fn scaled(text: &str, scale: i32) -> Result<(i128, u8, bool), &'static str> 
     Ok((if negative { -value } else { value }, first_cut, lost))
 }
 
-/// The common case in one pass: at most 18 digits, and no more places than `scale`.
-#[inline]
-fn quickly(text: &str, scale: u32) -> Option<i128> {
-    let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
-    if !(1..=18).contains(&digits.len()) || scale > 18 {
+const POWERS: [i64; 19] = {
+    let (mut powers, mut at) = ([1; 19], 1);
+    while at < powers.len() {
+        powers[at] = powers[at - 1] * 10;
+        at += 1;
+    }
+    powers
+};
+
+/// The value of at most eight digits. They are taken as one word, since a loop would mispredict their number.
+#[inline(always)]
+pub fn digits(text: &[u8]) -> Option<u32> {
+    let length = text.len() as u32;
+    let word = match (text.first_chunk(), text.last_chunk(), text) {
+        (Some(first), Some(last), _) if length <= 8 => {
+            u64::from(u32::from_le_bytes(*first)) | u64::from(u32::from_le_bytes(*last)) << (8 * (length - 4))
+        }
+        (None, _, [first, ..]) => {
+            let byte = |at: u32| u64::from(text[at as usize]) << (8 * at);
+            u64::from(*first) | byte(length / 2) | byte(length - 1)
+        }
+        _ => return text.is_empty().then_some(0),
+    };
+    let word = (word ^ (ONES * u64::from(b'0'))) << (64 - 8 * length);
+    let pairs = word.wrapping_mul(10 << 8 | 1) >> 8 & 0x00ff_00ff_00ff_00ff;
+    let fours = pairs.wrapping_mul(100 << 16 | 1) >> 16 & 0x0000_ffff_0000_ffff;
+    let are_digits = (word | word.wrapping_add(ONES * (0x80 - 10))) & HIGH_BITS == 0;
+    are_digits.then_some((fours.wrapping_mul(10_000 << 32 | 1) >> 32) as u32)
+}
+
+/// The common case: at most 18 digits before the point, and no more places than `scale`.
+#[inline(always)]
+fn quickly(text: &str, scale: usize) -> Option<i128> {
+    let (sign, text) = text.strip_prefix('-').map_or((1, text.as_bytes()), |digits| (-1, digits.as_bytes()));
+    let point = text.iter().rev().take(if scale == 0 { 0 } else { scale + 1 }).position(|byte| *byte == b'.');
+    let (whole, fraction) =
+        point.map_or((text, &[][..]), |places| (&text[..text.len() - places - 1], &text[text.len() - places..]));
+    // Three places might be a thousands group.
+    if !(1..=18).contains(&whole.len()) || fraction.len() == 3 {
         return None;
     }
-    let (mut value, mut places) = (0i64, None);
-    for (at, byte) in digits.bytes().enumerate() {
-        match byte {
-            b'0'..=b'9' => value = value * 10 + i64::from(byte - b'0'),
-            b'.' if places.is_none() && at > 0 => places = Some((digits.len() - at - 1) as u32),
-            _ => return None,
-        }
-    }
-    // Three places might be a thousands group.
-    let places = places.unwrap_or(0);
-    (places != 3).then_some(i128::from(sign * value) * i128::from(10i64.pow(scale.checked_sub(places)?)))
+    let whole = whole.rchunks(8).try_rfold(0, |high, low| Some(high * POWERS[8] + i64::from(digits(low)?)))?;
+    let (unit, place) = (*POWERS.get(scale)?, POWERS[scale - fraction.len()]);
+    Some(i128::from(sign * whole) * i128::from(unit) + i128::from(sign * i64::from(digits(fraction)?) * place))
 }
 
 #[inline]

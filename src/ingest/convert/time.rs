@@ -5,7 +5,7 @@ use chrono::format::{self, Parsed};
 use chrono::{DateTime, LocalResult, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 use chrono_tz::Tz;
 
-use super::number;
+use super::number::{self, digits};
 use crate::pipeline::Spelling;
 
 const NOT_A_TIME: &str = "is not a time; expected ISO 8601 such as 2026-03-01T10:05:00Z, or an epoch number; for another spelling set timestamp_format";
@@ -24,39 +24,54 @@ enum Zone {
     Named(Tz),
 }
 
-#[inline]
 pub fn instant(text: &str, spelling: &Spelling) -> Result<i64, &'static str> {
-    spelling
-        .timestamp_format
-        .is_none()
-        .then(|| quickly(text.as_bytes()))
-        .flatten()
-        .map_or_else(|| in_any_spelling(text, spelling), Ok)
+    Instants::new(spelling).read(text)
 }
 
-/// The common case, by position: `2026-03-01T10:05:00Z`, with up to six places.
-#[inline]
-fn quickly(text: &[u8]) -> Option<i64> {
-    let (fixed, rest) = text.split_first_chunk::<19>()?;
-    let fraction = match rest {
-        [b'Z'] => &[][..],
-        [b'.', fraction @ .., b'Z'] if (1..=6).contains(&fraction.len()) => fraction,
-        _ => return None,
-    };
-    if [fixed[4], fixed[7], fixed[10], fixed[13], fixed[16]] != *b"--T::" {
-        return None;
+/// Reads a column of instants. Most are in the same hour as the one before.
+pub struct Instants<'a> {
+    spelling: &'a Spelling,
+    /// The last hour that was read, as in `2026-03-01T10`, and its start.
+    hour: ([u8; 13], i64),
+}
+
+impl<'a> Instants<'a> {
+    pub fn new(spelling: &'a Spelling) -> Self {
+        Self { spelling, hour: (*b"1970-01-01T00", 0) }
     }
-    let mut are_digits = true;
-    let mut number = |digits: &[u8]| {
-        digits.iter().fold(0, |value, byte| {
-            are_digits &= byte.is_ascii_digit();
-            value * 10 + u32::from(byte & 15)
-        })
-    };
-    let date = NaiveDate::from_ymd_opt(number(&fixed[..4]) as i32, number(&fixed[5..7]), number(&fixed[8..10]))?;
-    let time = NaiveTime::from_hms_opt(number(&fixed[11..13]), number(&fixed[14..16]), number(&fixed[17..]))?;
-    let micros = number(fraction) * MICROS_IN_PLACE[fraction.len()];
-    are_digits.then(|| date.and_time(time).and_utc().timestamp_micros() + i64::from(micros))
+
+    #[inline]
+    pub fn read(&mut self, text: &str) -> Result<i64, &'static str> {
+        let quick = self.spelling.timestamp_format.is_none().then(|| self.quickly(text.as_bytes())).flatten();
+        quick.map_or_else(|| in_any_spelling(text, self.spelling), Ok)
+    }
+
+    /// The common case, by position: `2026-03-01T10:05:00Z`, with up to six places.
+    #[inline]
+    fn quickly(&mut self, text: &[u8]) -> Option<i64> {
+        let (hour, rest) = text.split_first_chunk()?;
+        let (&[b':', minutes @ ..], rest) = rest.split_first_chunk::<3>()? else { return None };
+        let (&[b':', seconds @ ..], rest) = rest.split_first_chunk::<3>()? else { return None };
+        let fraction = match rest {
+            [b'Z'] => &[][..],
+            [b'.', fraction @ .., b'Z'] if (1..=6).contains(&fraction.len()) => fraction,
+            _ => return None,
+        };
+        if *hour != self.hour.0 {
+            self.hour = (*hour, start_of(hour)?);
+        }
+        let sixtieths = |[tens, ones]: [u8; 2]| {
+            ((b'0'..b'6').contains(&tens) && ones.is_ascii_digit()).then(|| i64::from((tens - b'0') * 10 + ones - b'0'))
+        };
+        let micros = digits(fraction)? * MICROS_IN_PLACE[fraction.len()];
+        Some(self.hour.1 + (sixtieths(minutes)? * 60 + sixtieths(seconds)?) * 1_000_000 + i64::from(micros))
+    }
+}
+
+fn start_of(hour: &[u8; 13]) -> Option<i64> {
+    let date = NaiveDate::from_ymd_opt(digits(&hour[..4])? as i32, digits(&hour[5..7])?, digits(&hour[8..10])?)?;
+    let start = date.and_hms_opt(digits(&hour[11..])?, 0, 0)?;
+    ([hour[4], hour[7], hour[10]] == *b"--T").then(|| start.and_utc().timestamp_micros())
 }
 
 fn in_any_spelling(text: &str, spelling: &Spelling) -> Result<i64, &'static str> {

@@ -34,32 +34,63 @@ pub fn is_one_a_line(bytes: &[u8]) -> bool {
         || line_end == bytes.len() && memchr::memmem::find(bytes, b"}{").is_some())
 }
 
-/// Maps the names in records to columns of cells. Records mostly repeat the order of the one before.
-struct Fields {
+/// A name that records have.
+struct Met<'a> {
+    name: String,
+    /// As it was first written, from its quote to its colon.
+    label: &'a [u8],
+    /// The label's first 16 bytes, and a mask of them.
+    start: (u128, u128),
+    /// Which of the wanted names it is, and whether in the very spelling.
+    column: Option<(usize, bool)>,
+}
+
+impl<'a> Met<'a> {
+    fn new(name: &str, label: &'a [u8], wanted: &[String]) -> Self {
+        let word = |byte: fn(&u8) -> u8| u128::from_le_bytes(std::array::from_fn(|at| label.get(at).map_or(0, byte)));
+        let alike = || wanted.iter().position(|wanted| plain_name(wanted) == plain_name(name)).map(|at| (at, false));
+        let column = wanted.iter().position(|wanted| wanted == name).map(|at| (at, true)).or_else(alike);
+        Self { name: name.to_owned(), label, start: (word(|byte| *byte), word(|_| u8::MAX)), column }
+    }
+
+    #[inline(always)]
+    fn opens(&self, bytes: &[u8]) -> bool {
+        bytes.first_chunk().is_some_and(|start| u128::from_le_bytes(*start) & self.start.1 == self.start.0)
+            && (self.label.len() <= 16 || bytes.starts_with(self.label))
+    }
+}
+
+/// Maps the names in records to columns of cells. Records mostly repeat the names of the one before.
+struct Fields<'a> {
+    text: &'a str,
     /// The top-level names that declared columns want.
     wanted: Vec<String>,
-    /// Each name met, and which of `wanted` it is.
-    met: Vec<(String, Option<usize>)>,
+    met: Vec<Met<'a>>,
     by_name: HashMap<String, usize>,
     next: usize,
 }
 
-impl Fields {
-    #[inline]
-    fn column(&mut self, name: &str) -> Option<usize> {
-        if self.met.get(self.next).is_none_or(|(expected, _)| expected != name) {
-            self.next = *self.by_name.entry_ref(name).or_insert_with(|| {
-                let position = |same: &dyn Fn(&String) -> bool| self.wanted.iter().position(same);
-                self.met.push((
-                    name.to_owned(),
-                    position(&|wanted| wanted == name)
-                        .or_else(|| position(&|wanted| plain_name(wanted) == plain_name(name))),
-                ));
-                self.met.len() - 1
-            });
-        }
+impl<'a> Fields<'a> {
+    /// The name of the member at `at` in a record that ends by `end`, and the position after its colon.
+    #[inline(always)]
+    fn name(&mut self, at: usize, end: usize) -> Result<(&Met<'a>, usize), json::Fault> {
+        // A label has a line end only where records may, so it cannot match past `end`.
+        let after = match self.met.get(self.next).filter(|expected| expected.opens(&self.text.as_bytes()[at..])) {
+            Some(expected) => at + expected.label.len(),
+            None => self.meet(at, end)?,
+        };
         self.next += 1;
-        self.met[self.next - 1].1
+        Ok((&self.met[self.next - 1], after))
+    }
+
+    #[inline(never)]
+    fn meet(&mut self, at: usize, end: usize) -> Result<usize, json::Fault> {
+        let (name, after) = json::name(&self.text[..end], at)?;
+        self.next = *self.by_name.entry_ref(name.as_ref()).or_insert_with(|| {
+            self.met.push(Met::new(&name, &self.text.as_bytes()[at..after], &self.wanted));
+            self.met.len() - 1
+        });
+        Ok(after)
     }
 }
 
@@ -88,7 +119,7 @@ pub fn decode_json(
     wanted.sort();
     wanted.dedup();
     let mut cells: Vec<Vec<Cell<'_>>> = vec![Vec::new(); wanted.len()];
-    let mut fields = Fields { wanted, met: Vec::new(), by_name: HashMap::new(), next: 0 };
+    let mut fields = Fields { text, wanted, met: Vec::new(), by_name: HashMap::new(), next: 0 };
     let bytes = text.as_bytes();
     let (mut extents, mut malformed, mut at, mut line_end) = (Vec::new(), Vec::new(), json::next_record(bytes, 0), 0);
     while at < bytes.len() {
@@ -97,16 +128,21 @@ pub fn decode_json(
         }
         let row = extents.len();
         fields.next = 0;
-        let read = json::object(&text[..line_end], at, |name, cell| {
-            let Some(column) = fields.column(name).map(|column| &mut cells[column]) else { return };
+        let line = &text[..line_end];
+        let read = json::members(line, at, *b"{}", |at| {
+            let (met, at) = fields.name(at, line_end)?;
+            let (cell, end) = json::value(line, at)?;
+            let Some((column, is_declared)) = met.column else { return Ok(end) };
+            let column = &mut cells[column];
             if column.len() != row {
                 // Of two with one name, the last wins; of two spellings, the declared one.
-                if column.len() > row && !fields.wanted.iter().any(|wanted| wanted == name) {
-                    return;
+                if column.len() > row && !is_declared {
+                    return Ok(end);
                 }
                 column.resize(row, Cell::Null);
             }
             column.push(cell);
+            Ok(end)
         });
         let end = read.unwrap_or_else(|_| match bytes[at] {
             b'{' => json::record_end(&bytes[..line_end], at).unwrap_or(line_end),
@@ -128,8 +164,7 @@ pub fn decode_json(
     let present = fields.wanted.into_iter().zip(cells).filter(|(_, column)| !column.is_empty());
     let (names, mut cells): (Vec<_>, Vec<_>) = present.unzip();
     cells.iter_mut().for_each(|column| column.resize(extents.len(), Cell::Null));
-    let unclaimed =
-        fields.met.into_iter().filter(|(_, column)| column.is_none()).map(|(name, _)| name).take(200).collect();
+    let unclaimed = fields.met.into_iter().filter(|met| met.column.is_none()).map(|met| met.name).take(200).collect();
     let original = |row: usize| (text[extents[row].clone()].trim_end().to_owned(), None);
     sink(Decoded {
         rows: extents.len(),

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde::de::{Deserializer, IgnoredAny, Visitor};
 
-use super::{Cell, find};
+use super::{Cell, HIGH_BITS, ONES, find};
 
 pub const MAX_DEPTH: usize = 128;
 
@@ -86,17 +86,29 @@ pub fn compact(text: &str) -> String {
     compact
 }
 
+/// The value at `from`, or after space there, and the position after it.
 #[inline(always)]
-fn value(text: &str, at: usize) -> Result<(Cell<'_>, usize), Fault> {
+pub fn value(text: &str, from: usize) -> Result<(Cell<'_>, usize), Fault> {
     let bytes = text.as_bytes();
+    let at = skip_space(bytes, from);
     if bytes.get(at) == Some(&b'"') {
         return string(text, at).map(|(text, end)| (Cell::Text(text), end));
     }
-    let is_numeric = |byte: &&u8| matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'e' | b'E');
-    match at + bytes[at..].iter().take_while(is_numeric).count() {
+    match number_end(bytes, at) {
         end if end > at && bytes[end - 1].is_ascii_digit() => Ok((Cell::Literal(&text[at..end]), end)),
         _ => word_or_nested(text, at),
     }
+}
+
+/// Digits and points are passed eight at a time, since a loop would mispredict each number's length.
+#[inline(always)]
+fn number_end(bytes: &[u8], mut at: usize) -> usize {
+    if let Some(word) = bytes[at..].first_chunk().map(|word| u64::from_le_bytes(*word)) {
+        let above = |least: u8| (word & !HIGH_BITS) + ONES * u64::from(0x80 - least);
+        let passed = (above(b'0') & !above(b'9' + 1) | above(b'.') & !above(b'.' + 1)) & !word;
+        at += (!passed & HIGH_BITS).trailing_zeros() as usize / 8;
+    }
+    at + bytes[at..].iter().take_while(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'+' | b'e' | b'E')).count()
 }
 
 #[inline(never)]
@@ -126,7 +138,7 @@ fn depth(bytes: &[u8]) -> usize {
 
 /// Calls `item` at each member between `brackets`, the first of which is at `from`, and returns the position after them.
 #[inline]
-fn members(
+pub fn members(
     text: &str,
     from: usize,
     brackets: [u8; 2],
@@ -148,20 +160,20 @@ fn members(
     Ok(at + 1)
 }
 
-/// Gives `field` each name and value of the object at `from`, and returns the position after it.
+/// The name of the member at `at`, and the position after its colon.
 #[inline]
-pub fn object<'a>(text: &'a str, from: usize, mut field: impl FnMut(&str, Cell<'a>)) -> Result<usize, Fault> {
+pub fn name(text: &str, at: usize) -> Result<(Cow<'_, str>, usize), Fault> {
     let bytes = text.as_bytes();
+    let (name, end) = if bytes.get(at) == Some(&b'"') { string(text, at)? } else { return Err(NOT_JSON) };
+    let colon = skip_space(bytes, end);
+    if bytes.get(colon) == Some(&b':') { Ok((name, colon + 1)) } else { Err(NOT_JSON) }
+}
+
+/// Gives `field` each name and value of the object at `from`, and returns the position after it.
+pub fn object<'a>(text: &'a str, from: usize, mut field: impl FnMut(&str, Cell<'a>)) -> Result<usize, Fault> {
     members(text, from, *b"{}", |at| {
-        let (name, at) = if bytes.get(at) == Some(&b'"') { string(text, at)? } else { return Err(NOT_JSON) };
-        let colon = skip_space(bytes, at);
-        let (cell, end) = if bytes.get(colon) == Some(&b':') {
-            value(text, skip_space(bytes, colon + 1))?
-        } else {
-            return Err(NOT_JSON);
-        };
-        field(&name, cell);
-        Ok(end)
+        let (name, at) = name(text, at)?;
+        value(text, at).map(|(cell, end)| (field(&name, cell), end).1)
     })
 }
 

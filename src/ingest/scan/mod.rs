@@ -7,6 +7,10 @@ pub mod json;
 
 use std::borrow::Cow;
 
+/// A word whose every byte is 1, and one with the top bit of each.
+pub const ONES: u64 = u64::MAX / 255;
+pub const HIGH_BITS: u64 = ONES << 7;
+
 /// A field as it was written.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Cell<'a> {
@@ -32,10 +36,9 @@ impl Cell<'_> {
 /// short, so comparing a word at a time beats a call to a vectorised search.
 #[inline]
 fn find<const N: usize>(bytes: &[u8], mut from: usize, wanted: [u8; N]) -> usize {
-    const ONES: u64 = u64::MAX / 255;
     while let Some(word) = bytes[from..].first_chunk().map(|word| u64::from_le_bytes(*word)) {
         let zero_where_equal = wanted.map(|byte| word ^ (ONES * u64::from(byte)));
-        let hits = zero_where_equal.iter().fold(0, |hits, word| hits | word.wrapping_sub(ONES) & !word & (ONES << 7));
+        let hits = zero_where_equal.iter().fold(0, |hits, word| hits | word.wrapping_sub(ONES) & !word & HIGH_BITS);
         if hits != 0 {
             return from + hits.trailing_zeros() as usize / 8;
         }

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::hash::Hashes;
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind};
-use crate::sorted::Sorted;
+use crate::sorted::{Sorted, picked};
 
 /// Rows, and the order by hash, check and time of those that can match.
 #[derive(Clone)]
@@ -64,17 +64,12 @@ impl Keyed {
     }
 }
 
-/// The `values` at `positions`.
-pub fn picked<T: Copy>(values: &[T], positions: &[u32]) -> Vec<T> {
-    positions.iter().map(|&row| values[row as usize]).collect()
-}
-
 impl Delta {
     /// A row with a NULL time has no deadline and no partner, so on an outer side it passes at once.
     pub fn read(feeder: &Feeder<'_>, layout: &Layout, changes: &Changes) -> Result<Self> {
         let seed = feeder.context.tx.seed;
         let read = |kind: Kind| {
-            let rows = Chunked::new(&layout.schema, feeder.collect(layout.side, kind)?).map(|rows, _| {
+            let rows = Chunked::new(&layout.schema, feeder.collect(layout.side, kind)?).map(|rows| {
                 let (times, mut timed) = (rows.column(layout.time), rows.clone());
                 if times.null_count() > 0 {
                     if layout.outer {

@@ -7,13 +7,14 @@ mod outer;
 mod pairs;
 mod side;
 
+use rayon::prelude::*;
 pub use side::Layout;
 
 use self::keyed::{Delta, Keyed};
 use self::pairs::{Flags, Pairing};
 use super::Feeder;
 use super::changes::{Changes, Kind};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pipeline::Join;
 use crate::state::{Index, JoinSideState};
 
@@ -39,16 +40,29 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
     let [left, right] = states.each_mut().map(|state| (&mut state.rows, (&mut state.waiting, &mut state.overdue)));
 
     let kept = both(|side| fetch(side, &deltas[1 - side].all(&layouts[1 - side], tx.seed)?))?;
+    let is_sought = kept.each_ref().map(|kept| kept.rows.len() > 0);
     let pair_all = |kind: Kind| -> Result<[Paired; 2]> {
         let delta = [deltas[0].of(kind), deltas[1].of(kind)];
         let paired = [0, 1].map(|side| Paired { delta: Flags::new(delta[side]), kept: Flags::new(&kept[side]) });
         let pairing = Pairing { feeder, join, output: Some((changes, kind)) };
-        pairing.run([(delta[0], &paired[0].delta), (delta[1], &paired[1].delta)])?;
-        pairing.run([(delta[0], &paired[0].delta), (&kept[1], &paired[1].kept)])?;
-        pairing.run([(&kept[0], &paired[0].kept), (delta[1], &paired[1].delta)])?;
+        let sets = [
+            [(delta[0], &paired[0].delta), (delta[1], &paired[1].delta)],
+            [(delta[0], &paired[0].delta), (&kept[1], &paired[1].kept)],
+            [(&kept[0], &paired[0].kept), (delta[1], &paired[1].delta)],
+        ];
+        sets.into_par_iter().try_for_each(|sides| pairing.run(sides))?;
         Ok(paired)
     };
-    let (before, after) = (pair_all(Kind::Removed)?, pair_all(Kind::Added)?);
+    // Following unmatched rows keeps only one core busy, so the larger side's writing waits for it.
+    let store = |side: usize, index: &mut Index| layouts[side].store(feeder, index, &deltas[side], is_sought[side]);
+    let mut indexes = [(0, left.0), (1, right.0)];
+    indexes.sort_by_key(|(side, _)| layouts[*side].stored_values(&deltas[*side]));
+    let [smaller, larger] = indexes;
+    let (stored_smaller, paired) = rayon::join(
+        || store(smaller.0, smaller.1),
+        || Ok::<_, Error>((pair_all(Kind::Removed)?, pair_all(Kind::Added)?)),
+    );
+    let (before, after) = stored_smaller.and(paired)?;
 
     let follow_unmatched = || -> Result<()> {
         let sides = [left.1, right.1].into_iter().zip(kept).enumerate();
@@ -68,9 +82,6 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
         }
         Ok(())
     };
-    // Following unmatched rows keeps only one core busy, so the writing waits for it.
-    let store = |side: usize, index: &mut Index| layouts[side].store(feeder, index, &deltas[side]);
-    let (followed, (left_stored, right_stored)) =
-        rayon::join(follow_unmatched, || rayon::join(|| store(0, left.0), || store(1, right.0)));
-    followed.and(left_stored).and(right_stored)
+    let (followed, stored_larger) = rayon::join(follow_unmatched, || store(larger.0, larger.1));
+    followed.and(stored_larger)
 }

@@ -9,7 +9,7 @@ use super::Paired;
 use super::keyed::{Delta, Keyed};
 use super::pairs::Flags;
 use super::side::Layout;
-use crate::chunked::Chunked;
+use crate::chunked::{Chunked, Selection};
 use crate::columns::{self, keep, keys, micros};
 use crate::error::Result;
 use crate::operator::Feeder;
@@ -31,9 +31,8 @@ pub struct Transitions {
 }
 
 struct ByDeadline {
-    /// The rows chosen from, and which of them are chosen and before their deadline. Most are, so they are not copied.
-    among: Vec<RecordBatch>,
-    is_before: Vec<bool>,
+    /// Most rows are before their deadline, so those are not copied.
+    before: Selection,
     after: RecordBatch,
 }
 
@@ -81,24 +80,26 @@ impl Outer<'_> {
     }
 
     fn by_deadline(&self, chosen: [Chosen<'_>; 2], closed: Time) -> Result<ByDeadline> {
-        let (mut among, mut is_before, mut after) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut among, mut before, mut after) = (Vec::new(), Vec::new(), Vec::new());
         for (keyed, is_meant) in chosen {
-            let deadlines = keyed.rows.batches().iter().flat_map(|rows| micros(rows.column(self.layout.width + 2)));
-            let (first, mut past) = (is_before.len(), Vec::new());
-            for (row, &deadline) in deadlines.enumerate() {
-                let is_meant = is_meant(row);
-                is_before.push(is_meant & (Time(deadline) >= closed));
-                if Time(deadline) < closed && is_meant {
-                    past.push(row as u32);
+            let (first, had, mut past) = (columns::row_count(&among), before.len(), Vec::new());
+            before.reserve(keyed.rows.len());
+            for (rows, own) in keyed.rows.batches().iter().zip(keyed.rows.ranges()) {
+                for (row, &deadline) in own.zip(micros(rows.column(self.layout.width + 2))) {
+                    // Without a branch, since which rows are meant cannot be predicted.
+                    let (is_meant, is_past) = (is_meant(row), Time(deadline) < closed);
+                    before.push((first + row) as u32);
+                    before.truncate(before.len() - usize::from(!is_meant | is_past));
+                    if is_past && is_meant {
+                        past.push(row as u32);
+                    }
                 }
             }
             after.push(keyed.rows.take(&past)?);
-            match is_before[first..].contains(&true) {
-                true => among.extend_from_slice(keyed.rows.batches()),
-                false => is_before.truncate(first),
-            }
+            among.extend(keyed.rows.batches().iter().filter(|_| before.len() > had).cloned());
         }
-        Ok(ByDeadline { among, is_before, after: columns::concat(&self.layout.schema, &after)? })
+        let before = Selection { rows: Chunked::new(&self.layout.schema, among), positions: before.into() };
+        Ok(ByDeadline { before, after: columns::concat(&self.layout.schema, &after)? })
     }
 
     fn emit(&self, kind: Kind, rows: &RecordBatch, marks: Marks) -> Result<()> {
@@ -125,15 +126,14 @@ impl Outer<'_> {
         let (tx, marks, shape) = (self.feeder.context.tx, self.feeder.marks, &self.layout.timeline);
         self.emit(Kind::Removed, &matched.after, marks.before)?;
         self.emit(Kind::Added, &unmatched.after, marks.after)?;
-        let removals = matched.among.iter().map(|rows| shape.removals_of(rows)).collect::<Result<Vec<_>>>()?;
-        let matched_early = columns::keep_flagged(&removals, &matched.is_before)?;
-        drop((removals, matched.among));
-        let matched_late = [shape.removals_of(&self.at_stage(&matched.after, marks.before, &[state::ON_TIME])?)?];
+        let matched_early = matched.before.map(|rows| shape.removals_of(rows))?;
+        drop(matched.before);
+        let matched_late = shape.removals_of(&self.at_stage(&matched.after, marks.before, &[state::ON_TIME])?)?;
+        let matched_late = Selection::of(matched_late);
 
         // Of the rows that the watermark passes, those that this batch has dealt with already.
-        let passed = |removals: &[RecordBatch], period: Period| -> HashSet<_> {
-            let all = removals.iter().flat_map(|rows| keys(rows, 1).zip(micros(rows.column(0))));
-            all.filter(|(_, due)| period.contains(Time(**due))).map(|(key, _)| key).collect()
+        let passed = |removals: &Selection, period: Period| -> Result<HashSet<_>> {
+            Ok(keys(&removals.within(0, period).copied()?, 1).collect())
         };
         let without = |rows: &RecordBatch, gone: &HashSet<_>| {
             let stays: Vec<_> = keys(rows, shape.key).map(|key| !gone.contains(&key)).collect();
@@ -141,33 +141,27 @@ impl Outer<'_> {
         };
 
         if let Some(period) = Period::until(marks.before.settled, marks.after.settled) {
-            let gone = passed(&matched_late, period);
+            let gone = passed(&matched_late, period)?;
             overdue.read(&tx.objects, shape, period, |rows| {
                 self.emit(Kind::Finalized, &without(&rows, &gone)?, marks.after)
             })?;
         }
         overdue.expire(marks.after.settled);
-        overdue.change(
-            tx,
-            shape,
-            &matched_late,
-            &[self.at_stage(&unmatched.after, marks.after, &[state::ON_TIME])?],
-        )?;
+        let unmatched_late = Selection::of(self.at_stage(&unmatched.after, marks.after, &[state::ON_TIME])?);
+        overdue.change(tx, shape, &matched_late, &unmatched_late)?;
         let fall_due = |waiting: &Timeline, overdue: &mut Timeline| {
             let Some(period) = Period::until(marks.before.closed, marks.after.closed) else { return Ok(()) };
-            let gone = passed(&matched_early, period);
+            let gone = passed(&matched_early, period)?;
             waiting.read(&tx.objects, shape, period, |rows| {
                 let rows = without(&rows, &gone)?;
                 self.emit(Kind::Added, &rows, marks.after)?;
-                overdue.change(tx, shape, &[], &[rows])
+                overdue.change(tx, shape, &shape.removals(Vec::new())?, &Selection::of(rows))
             })
         };
         let waited = waiting.clone();
         waiting.expire(marks.after.closed);
-        let (fallen, changed) = rayon::join(
-            || fall_due(&waited, overdue),
-            || waiting.change_some(tx, shape, &matched_early, &unmatched.among, unmatched.is_before),
-        );
+        let (fallen, changed) =
+            rayon::join(|| fall_due(&waited, overdue), || waiting.change(tx, shape, &matched_early, &unmatched.before));
         fallen.and(changed)
     }
 }

@@ -85,9 +85,14 @@ impl Pairing<'_> {
         let (own, other) = (sides[leader].0, sides[1 - leader].0);
         let partners = Partners::find(own, other, Join::toward(self.join.matching, leader));
         let piece = own.rows.len().div_ceil(2 * rayon::current_num_threads()).clamp(1024, CHUNK_ROWS);
-        (0..own.rows.len()).into_par_iter().step_by(piece).try_for_each(|start| {
+        // Rows of one batch are quicker to gather.
+        let pieces = own.rows.ranges().flat_map(|batch| {
+            let piece = batch.len().div_ceil(batch.len().div_ceil(piece).max(1)).max(1);
+            batch.clone().step_by(piece).map(move |start| start..batch.end.min(start + piece))
+        });
+        pieces.collect::<Vec<_>>().into_par_iter().try_for_each(|rows| {
             let mut candidates = [Vec::new(), Vec::new()];
-            for row in start..own.rows.len().min(start + piece) {
+            for row in rows {
                 for &partner in &other.positions[partners.of(row)] {
                     candidates[leader].push(row as u32);
                     candidates[1 - leader].push(partner);
@@ -122,7 +127,8 @@ impl Pairing<'_> {
         for ((_, flags), rows) in sides.iter().zip(&candidates) {
             passing.values().set_indices().for_each(|pair| flags.0[rows[pair] as usize].store(true, Relaxed));
         }
-        self.output
-            .map_or(Ok(()), |(changes, kind)| self.feeder.emit(changes, kind, filter_record_batch(&pairs, &passing)?))
+        self.output.map_or(Ok(()), |(changes, kind)| {
+            self.feeder.emit_pairs(changes, kind, &filter_record_batch(&pairs, &passing)?)
+        })
     }
 }

@@ -10,18 +10,18 @@ use arrow::datatypes::{DataType, SchemaRef};
 use hashbrown::HashSet;
 use rayon::prelude::*;
 
-use super::keyed::{Delta, Keyed, picked};
-use crate::chunked::Chunked;
-use crate::columns::{self, integer_column, integers, keys, micros, positional_schema, time_column};
+use super::keyed::{Delta, Keyed};
+use crate::chunked::{Chunked, Selection};
+use crate::columns::{self, integer_column, keys, micros, positional_schema, time_column};
 use crate::error::Result;
 use crate::hash::{Hashes, row_ids};
 use crate::operator::Feeder;
 use crate::operator::changes::{key_columns, state, state_column};
 use crate::pipeline::{Join, Offsets, View};
-use crate::sorted::{Sorted, seek};
+use crate::sorted::{Sorted, counted_order, picked};
 use crate::state::schemas::row_metadata;
-use crate::state::{Index, Probe, STATE, Shape, TimelineShape, folder};
-use crate::store::{Rows, Transaction};
+use crate::state::{Index, Match, Probe, STATE, Shape, TimelineShape, folder};
+use crate::store::{Shuffled, Transaction};
 use crate::time::{Span, Time};
 
 pub struct Layout {
@@ -69,6 +69,7 @@ impl Layout {
                 fan_in: 16,
                 lifetime: (view.lateness + join.needed_for(side)).max(Span::HOUR),
                 packed: false,
+                is_reread: true,
             },
             timeline: TimelineShape {
                 folder: folder(STATE, &view.name, &format!("{name}_unmatched")),
@@ -77,6 +78,8 @@ impl Layout {
                 key: width,
                 merged_bytes: 32 << 20,
                 small_rows: 16_384,
+                // Most rows are read once, at their deadline.
+                is_reread: false,
             },
             keys: join.keys[side].clone(),
             time: input.time,
@@ -93,6 +96,11 @@ impl Layout {
         }
     }
 
+    /// A measure of the work of storing `delta`.
+    pub fn stored_values(&self, delta: &Delta) -> usize {
+        (delta.added.rows.len() + delta.removed.rows.len()) * self.index.schema.fields().len()
+    }
+
     pub fn deadlines(&self, times: &ArrayRef) -> ArrayRef {
         time_column(micros(times).iter().map(|&time| (Time(time) + self.wait).0).collect::<Vec<_>>())
     }
@@ -106,57 +114,76 @@ impl Layout {
         probes: &Keyed,
         removed: &Keyed,
     ) -> Result<Keyed> {
-        let earliest: Vec<_> = probes.times.iter().map(|&time| (Time(time) + other.toward.least).0).collect();
-        let probe = Probe { hashes: &probes.hashes, earliest: Some(&earliest) };
-        let found = Chunked::new(&self.index.schema, index.probe(&tx.objects, &self.index.schema, &probe)?);
-        let mut latest = self.index.latest_order(&found)?;
+        let probe = Probe { hashes: &probes.hashes, times: Some((&probes.times, other.toward.least)) };
+        let (found, mut matches) = index.match_up(&tx.objects, &self.index.schema, &probe, &probes.checks)?;
         if self.retractable {
-            let gone: HashSet<_> = removed.rows.batches().iter().flat_map(|rows| keys(rows, self.width)).collect();
-            let stands = found.batches().iter().flat_map(|rows| {
-                let tombstones = rows.column(rows.num_columns() - 1).as_boolean().values();
-                keys(rows, 3).zip(tombstones).map(|(key, is_tombstone)| !is_tombstone && !gone.contains(&key))
-            });
-            let stands: Vec<_> = stands.collect();
-            latest.retain(|row| stands[row]);
+            let stands = self.standing(&found, &matches, probes, removed)?;
+            matches.retain(|found| stands[found.row as usize]);
         }
-
-        let (checks, mut at) = (found.column(1)?, 0);
-        let (checks, mut wanted, mut finders) = (integers(&checks), Sorted::default(), Vec::new());
-        for (hash, row) in latest.hashes.into_iter().zip(latest.positions) {
-            at = seek(&probes.hashes, at, hash);
-            let mut alike = (at..probes.hashes.len()).take_while(|&at| probes.hashes[at] == hash);
-            if let Some(finder) = alike.find(|&at| probes.checks[at] == checks[row as usize]) {
-                wanted.hashes.push(hash);
-                wanted.positions.push(row);
-                finders.push(u64::from(probes.positions[finder]));
-            }
-        }
-        let (checks, times) = (picked(checks, &wanted.positions), picked(micros(&found.column(2)?), &wanted.positions));
-
+        let by_key = || {
+            let finders: Vec<_> = matches.iter().map(|found| found.probe).collect();
+            let order = counted_order(&finders, probes.hashes.len());
+            let finders = picked(&finders, &order);
+            (order, picked(&probes.hashes, &finders), picked(&probes.checks, &finders))
+        };
         // In the order of the rows that found them, both sides of their pairs are read from front to back.
-        let by_finder = Sorted::new(&finders);
-        let finders: Vec<_> = by_finder.hashes.into_iter().map(|finder| finder as u32).collect();
-        let (of_found, of_finder) =
-            (found.picker(&picked(&wanted.positions, &by_finder.positions)), probes.rows.picker(&finders));
-        (0..).zip(&by_finder.positions).for_each(|(row, &at)| wanted.positions[at as usize] = row);
-        let own_times = time_column(picked(&times, &by_finder.positions));
-        let columns = (0..self.width + 4).into_par_iter().map(|column| {
-            let among = |columns: &[usize]| columns.iter().position(|&other| other == column);
-            match (among(&self.stored), among(&self.keys)) {
-                (Some(0), _) => Ok(own_times.clone()),
-                (Some(stored), _) => of_found(2 + stored),
-                (None, Some(key)) => of_finder(other.keys[key]),
-                (None, None) if column == self.width + 2 => Ok(self.deadlines(&own_times)),
-                (None, None) => Ok(state_column(std::iter::repeat_n(state::FINAL, finders.len()))),
-            }
+        let by_finder = || -> Result<_> {
+            let finders: Vec<_> = matches.iter().map(|found| probes.positions[found.probe as usize]).collect();
+            let order = counted_order(&finders, probes.rows.len());
+            let own = Selection { rows: found, positions: order.iter().map(|&at| matches[at as usize].row).collect() };
+            let finders = Selection { rows: probes.rows.clone(), positions: picked(&finders, &order).into() };
+            let mut places = vec![0; order.len()];
+            (0..).zip(order).for_each(|(place, at)| places[at as usize] = place);
+            Ok((self.restored(&own, other, &finders)?, places))
+        };
+        let (restored, (order, hashes, checks)) = rayon::join(by_finder, by_key);
+        let (rows, positions) = restored.map(|(rows, places)| (rows, picked(&places, &order)))?;
+        let times = picked(micros(&rows.column(self.time)?), &positions);
+        Ok(Keyed::new(rows, Sorted { hashes, positions }, checks, times))
+    }
+
+    /// For each of `found`, whether it is its row's newest version, and neither a tombstone nor just `removed`.
+    fn standing(&self, found: &Chunked, matches: &[Match], probes: &Keyed, removed: &Keyed) -> Result<Vec<bool>> {
+        let mut sorted = Sorted::new(&Vec::from_iter(matches.iter().map(|found| probes.hashes[found.probe as usize])));
+        sorted.positions.iter_mut().for_each(|at| *at = matches[*at as usize].row);
+        let mut is_newest = vec![false; found.len()];
+        self.index.latest_of(sorted, found)?.positions.iter().for_each(|&row| is_newest[row as usize] = true);
+        let gone: HashSet<_> = removed.rows.batches().iter().flat_map(|rows| keys(rows, self.width)).collect();
+        let rows = found.batches().iter().flat_map(|rows| {
+            let tombstones = rows.column(rows.num_columns() - 1).as_boolean().values();
+            keys(rows, 2).zip(tombstones)
         });
-        let rows = Chunked::of(columns::batch(&self.schema, columns.collect::<Result<_>>()?)?);
-        Ok(Keyed::new(rows, wanted, checks, times))
+        let stands = rows.zip(is_newest);
+        Ok(stands.map(|((key, is_tombstone), is_newest)| is_newest && !is_tombstone && !gone.contains(&key)).collect())
+    }
+
+    /// Whole rows, from what the index holds of them and the keys of their `finders` on the `other` side.
+    /// There is a batch for each of the finders', so that a batch's pairs are all with one other.
+    fn restored(&self, own: &Selection, other: &Self, finders: &Selection) -> Result<Chunked> {
+        let stored = (1..=self.stored.len()).into_par_iter().map(|at| own.rows.shuffler(at)(own.positions.clone()));
+        let stored = stored.collect::<Result<Vec<_>>>()?;
+        let batches = finders.by_batch().collect::<Vec<_>>().into_par_iter().map(|(_, here)| {
+            let (of_finder, length) = (finders.rows.picker(&finders.positions[here.clone()]), here.len());
+            let of_own = |at: usize| stored[at].slice(here.start, length);
+            let columns = (0..self.width + 4).map(|column| {
+                let among = |columns: &[usize]| columns.iter().position(|&other| other == column);
+                match (among(&self.stored), among(&self.keys)) {
+                    (Some(at), _) => Ok(of_own(at)),
+                    (None, Some(key)) => of_finder(other.keys[key]),
+                    (None, None) if column == self.width + 2 => Ok(self.deadlines(&of_own(0))),
+                    (None, None) => Ok(state_column(std::iter::repeat_n(state::FINAL, length))),
+                }
+            });
+            columns::batch(&self.schema, columns.collect::<Result<_>>()?)
+        });
+        Ok(Chunked::new(&self.schema, batches.collect::<Result<_>>()?))
     }
 
     /// Adds the batch's rows to the index, removals first, and drops what no row can need any more.
-    pub fn store(&self, feeder: &Feeder<'_>, index: &mut Index, delta: &Delta) -> Result<()> {
+    /// `is_sought` says whether the batch found partners there. Often one side's rows always come last.
+    pub fn store(&self, feeder: &Feeder<'_>, index: &mut Index, delta: &Delta, is_sought: bool) -> Result<()> {
         let (tx, settled) = (feeder.context.tx, feeder.marks.after.settled);
+        let shape = Shape { is_reread: is_sought || index.is_empty(), ..self.index.clone() };
         for (keyed, is_removal) in [(&delta.removed, true), (&delta.added, false)] {
             let newest = keyed.times.iter().max().map(|&newest| Time(newest));
             let Some(newest) = newest.filter(|newest| *newest + self.needed_for >= settled || is_removal) else {
@@ -167,12 +194,13 @@ impl Layout {
                 integer_column(Int64Array::new(keyed.checks.clone(), None)),
                 time_column(TimestampMicrosecondArray::new(keyed.times.clone(), None)),
             ];
-            let rest = keyed.rows.map(|rows, _| {
+            let rest = keyed.rows.map(|rows| {
                 let tombstones = || Arc::new(BooleanArray::from(vec![is_removal; rows.num_rows()])) as ArrayRef;
                 let values = self.stored[1..].iter().map(|&column| rows.column(column).clone());
                 columns::unnamed(values.chain(self.retractable.then(tombstones)).collect())
             })?;
-            index.add(tx, &self.index, &Rows::gathered(&self.index.schema, leading, rest, &keyed.positions), newest)?;
+            let rest = Selection { rows: rest, positions: keyed.positions.clone() };
+            index.add(tx, &shape, &Shuffled { schema: self.index.schema.clone(), leading, rest }, newest)?;
         }
         index.expire(|newest, _| newest + self.needed_for < settled);
         Ok(())

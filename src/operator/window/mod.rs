@@ -21,7 +21,7 @@ use crate::columns::{
 use crate::error::Result;
 use crate::hash::Hashes;
 use crate::pipeline::{View, Window};
-use crate::sorted::Sorted;
+use crate::sorted::{Sorted, picked, seek};
 use crate::state::{Index, Marks, OperatorState, Probe, STATE, Shape, folder};
 use crate::store::Objects;
 use crate::time::{Period, Span, Time};
@@ -44,6 +44,7 @@ pub fn shapes(view: &View, window: &Window) -> [Shape; 3] {
         identity,
         time: Some(2),
         packed: false,
+        is_reread: true,
     };
     let groups = positional_schema(input.types[..window.keys].iter().cloned().chain(Measures::new(window).types()));
     [
@@ -76,12 +77,13 @@ fn stored_versions(
 ) -> Result<Vec<RecordBatch>> {
     let order = Sorted::of(wanted.iter().map(|rows| hashes(rows.column(0))));
     let windows = wanted.iter().map(|rows| micros(rows.column(2))).collect::<Vec<_>>().concat();
-    let earliest: Vec<_> = order.positions.iter().map(|&row| windows[row as usize]).collect();
-    let found = index.probe(objects, &shape.schema, &Probe { hashes: &order.hashes, earliest: Some(&earliest) })?;
+    let windows = picked(&windows, &order.positions);
+    let found =
+        index.probe(objects, &shape.schema, &Probe { hashes: &order.hashes, times: Some((&windows, Span::ZERO)) })?;
     let exact = found.into_par_iter().map(|rows| {
         let (found, mut at) = (hashes(rows.column(0)), 0);
         keep(&rows, |row| {
-            at = crate::sorted::seek(&order.hashes, at, found[row]);
+            at = seek(&order.hashes, at, found[row]);
             order.hashes.get(at) == Some(&found[row])
         })
     });

@@ -5,17 +5,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use deltalake_core::kernel::{DeletionVectorDescriptor, StorageType};
-use hashbrown::HashMap;
 use rayon::prelude::*;
 use roaring::{RoaringBitmap, RoaringTreemap};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::Published;
 use crate::columns::{keys, micros};
 use crate::error::{Error, Result};
-use crate::sieve::Sieve;
+use crate::keymap::{Key, KeyMap};
 use crate::state::{Timeline, TimelineShape};
 use crate::store::{DataFile, Reader, Transaction};
 use crate::time::Time;
@@ -61,16 +59,9 @@ impl Vector {
 /// The removals that some vector does not yet know of.
 struct Removals {
     /// For each key, the newest layer that removes it.
-    layers: HashMap<(i64, i64), usize>,
-    /// Of the keys. A window's rows all have one time, so any of them may have to be looked for.
-    sieve: Sieve,
+    layers: KeyMap<u32>,
     /// Ascending.
     times: Vec<i64>,
-}
-
-/// A key's first half is a hash, or else zero beside an event's number.
-fn spread((high, low): (i64, i64)) -> u64 {
-    if high == 0 { xxh3_64(&low.to_le_bytes()) } else { high.cast_unsigned() }
 }
 
 impl Removals {
@@ -83,19 +74,18 @@ impl Removals {
             follows_new_rows |= rows.is_some_and(|file| tx.has_written(file));
         }
         let count = batches.iter().map(|(_, removals)| removals.num_rows()).sum();
-        let mut found = Self { layers: HashMap::with_capacity(count), sieve: Sieve::new(count / 2), times: Vec::new() };
+        let mut found = Self { layers: KeyMap::new(count), times: Vec::new() };
         for (layer, removals) in batches {
-            found.layers.extend(keys(&removals, 1).map(|key| (key, layer)));
-            keys(&removals, 1).for_each(|key| found.sieve.add(spread(key)));
-            found.times.extend(micros(removals.column(0)));
+            found.layers.extend(keys(&removals, 1).map(|key| (key, layer as u32)));
+            found.times.extend(micros(removals.column(0)).chunk_by(PartialEq::eq).map(|same| same[0]));
         }
         found.times.sort_unstable();
         found.times.dedup();
         Ok(found)
     }
 
-    fn cancel(&self, key: (i64, i64), layer: usize) -> bool {
-        self.sieve.may_hold(spread(key)) && self.layers.get(&key) > Some(&layer)
+    fn cancel(&self, key: Key, layer: usize) -> bool {
+        self.layers.get(key).is_some_and(|&newest| newest as usize > layer)
     }
 
     fn any_between(&self, from: Time, to: Time) -> bool {
@@ -132,7 +122,7 @@ pub(super) fn update(
         for rows in reader.rows_in(&schema, &ranges)? {
             let each = micros(rows.column(0)).iter().zip(keys(&rows, 1)).zip(&mut positions);
             let gone = each.filter(|((time, key), _)| Time(**time) < floor || removals.cancel(*key, layer));
-            let gone: RoaringBitmap = gone.map(|(_, position)| position as u32).collect();
+            let gone = RoaringBitmap::from_sorted_iter(gone.map(|(_, position)| position as u32)).expect("they ascend");
             hidden |= RoaringTreemap::from_bitmaps([(0, gone)].into_iter().filter(|(_, gone)| !gone.is_empty()));
         }
         let is_same = hidden.len() == old.map_or(0, |old| old.file.rows);

@@ -2,6 +2,7 @@
 //! library takes such values one at a time, at several times the cost; it still frames the pages, and
 //! writes every other column.
 
+use std::io::Write;
 use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef, AsArray, ByteView, MAX_INLINE_VIEW_LEN, StringViewArray};
@@ -12,15 +13,15 @@ use bytes::Bytes;
 use hashbrown::HashMap;
 use parquet::basic::{Encoding, Type};
 use parquet::column::page::{CompressedPage, Page, PageWriter};
-use parquet::column::writer::ColumnCloseResult;
 use parquet::file::metadata::{ColumnChunkMetaData, ColumnIndexBuilder, OffsetIndexBuilder};
 use parquet::file::statistics::Statistics;
 use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 
-use super::{Layout, pack};
-use crate::columns::is_constant;
+use super::{Chunk, Layout, pack};
+use crate::columns::{hull, is_constant, only_value};
 use crate::error::Result;
+use crate::time::{Period, Time};
 
 /// Text that is on average no longer than this is taken for ids, on which a codec costs much and saves little.
 const ID_BYTES: usize = 40;
@@ -31,7 +32,8 @@ const TRIAL_VALUES: usize = 1024;
 
 /// A column's values, without its NULLs.
 enum Values {
-    Integers { all: ScalarBuffer<i64>, narrow: bool, packed: bool, is_constant: bool },
+    Constant { value: i64, narrow: bool },
+    Integers { all: ScalarBuffer<i64>, narrow: bool, packed: bool },
     Text(StringViewArray),
     Choices(Dictionary),
 }
@@ -56,7 +58,7 @@ impl Dictionary {
                 _ => last.insert((view, *long.entry(text.value(row)).or_insert(found.entries))).1,
             };
             if pick == found.entries {
-                plain_text(text, view, &mut found.page);
+                plain_text(text, &[view], &mut found.page);
                 found.entries += 1;
                 let is_mostly_new = row >= TRIAL_VALUES && found.entries as usize * 10 > row * 9;
                 if is_mostly_new || found.page.len() > DICTIONARY_BYTES {
@@ -70,40 +72,43 @@ impl Dictionary {
     }
 }
 
-/// Copying a fixed length and cutting it back takes no call, and half the time.
-#[inline(always)]
-fn plain_text(text: &StringViewArray, view: u128, page: &mut Vec<u8>) {
-    let ByteView { length, buffer_index, offset, .. } = view.into();
-    let end = page.len() + 4 + length as usize;
-    page.extend_from_slice(&view.to_le_bytes());
-    if length > MAX_INLINE_VIEW_LEN {
-        page.truncate(end - length as usize);
-        let onward = &text.data_buffers()[buffer_index as usize][offset as usize..];
-        match onward.first_chunk::<COPIED_BYTES>().filter(|_| length as usize <= COPIED_BYTES) {
-            Some(ample) => page.extend_from_slice(ample),
-            None => page.extend_from_slice(&onward[..length as usize]),
+/// Copying a fixed length and then overwriting its end takes no call, and half the time.
+fn plain_text(text: &StringViewArray, views: &[u128], page: &mut Vec<u8>) {
+    let (mut at, buffers) = (page.len(), text.data_buffers());
+    let end = at + views.iter().map(|&view| 4 + view as u32 as usize).sum::<usize>();
+    page.resize(end + 4 + COPIED_BYTES, 0);
+    let bytes = page.as_mut_slice();
+    for &view in views {
+        let (ByteView { length, buffer_index, offset, .. }, start) = (view.into(), at + 4);
+        bytes[at..at + 16].copy_from_slice(&view.to_le_bytes());
+        at = start + length as usize;
+        if length > MAX_INLINE_VIEW_LEN {
+            let onward = &buffers[buffer_index as usize][offset as usize..];
+            match onward.first_chunk::<COPIED_BYTES>().filter(|_| length as usize <= COPIED_BYTES) {
+                Some(ample) => bytes[start..start + COPIED_BYTES].copy_from_slice(ample),
+                None => bytes[start..at].copy_from_slice(&onward[..length as usize]),
+            }
         }
     }
     page.truncate(end);
 }
 
-fn extremes(values: &[i64]) -> Option<(i64, i64)> {
-    let first = *values.first()?;
-    Some(values.iter().fold((first, first), |(least, greatest), &value| (least.min(value), greatest.max(value))))
-}
-
 impl Values {
-    fn of(column: &ArrayRef, stored: Type, packed: bool) -> Result<Option<Self>> {
+    fn of(column: &ArrayRef, stored: Type, packed: bool, may_repeat: bool) -> Result<Option<Self>> {
+        let (narrow, is_constant) = (stored == Type::INT32, only_value(column).is_some());
         let present = || -> Result<ArrayRef> {
-            Ok(if column.null_count() > 0 { filter(column, &is_not_null(column)?)? } else { column.clone() })
+            Ok(match column.null_count() {
+                0 if is_constant => column.slice(0, 1),
+                0 => column.clone(),
+                _ => filter(column, &is_not_null(column)?)?,
+            })
         };
         let all: ScalarBuffer<i64> = match column.data_type() {
             DataType::Utf8View => {
                 let text = present()?.as_string_view().clone();
                 let is_short = || text.total_buffer_bytes_used() <= ID_BYTES * text.len();
-                return Ok(Dictionary::of(&text)
-                    .map(Self::Choices)
-                    .or_else(|| is_short().then(|| Self::Text(text.clone()))));
+                let choices = may_repeat.then(|| Dictionary::of(&text)).flatten();
+                return Ok(choices.map(Self::Choices).or_else(|| is_short().then(|| Self::Text(text.clone()))));
             }
             DataType::Int64 | DataType::UInt64 | DataType::Timestamp(..) | DataType::Duration(_) => {
                 let data = present()?.to_data();
@@ -119,14 +124,15 @@ impl Values {
         };
         let is_hash =
             *column.data_type() == DataType::Int64 && all.iter().take(64).any(|value| value.unsigned_abs() >> 60 > 0);
-        let is_constant = is_constant(&all);
-        let (narrow, packed) = (stored == Type::INT32, packed && !is_hash || is_constant);
-        Ok(Some(Self::Integers { all, narrow, packed, is_constant }))
+        Ok(Some(match is_constant {
+            true => Self::Constant { value: all[0], narrow },
+            false => Self::Integers { all, narrow, packed: packed && !is_hash },
+        }))
     }
 
     fn encoding(&self) -> Encoding {
         match self {
-            Self::Integers { packed: true, .. } => Encoding::DELTA_BINARY_PACKED,
+            Self::Constant { .. } | Self::Integers { packed: true, .. } => Encoding::DELTA_BINARY_PACKED,
             Self::Integers { .. } | Self::Text(_) => Encoding::PLAIN,
             Self::Choices(_) => Encoding::RLE_DICTIONARY,
         }
@@ -138,22 +144,23 @@ impl Values {
     }
 
     /// The least and greatest in `range`, where a reader has a use for them: of times and constants.
-    fn bounds(&self, range: Range<usize>, is_timestamp: bool) -> Option<(i64, i64)> {
+    fn bounds(&self, range: Range<usize>, is_timestamp: bool) -> Option<Period> {
         match self {
-            Self::Integers { all, narrow: false, is_constant: true, .. } => Some((all[0], all[0])),
-            Self::Integers { all, .. } if is_timestamp => extremes(&all[range]),
+            Self::Constant { value, narrow: false } => Some(Period::at(Time(*value))),
+            Self::Integers { all, .. } if is_timestamp => hull(&all[range]),
             _ => None,
         }
     }
 
     fn write(&self, range: Range<usize>, page: &mut Vec<u8>) {
         match self {
-            Self::Integers { all, narrow, packed: true, .. } => pack::deltas(&all[range], *narrow, page),
+            Self::Constant { value, .. } => pack::constant(*value, range.len(), page),
+            Self::Integers { all, narrow, packed: true } => pack::deltas(&all[range], *narrow, page),
             Self::Integers { all, narrow: true, .. } => {
                 page.extend(all[range].iter().flat_map(|&value| (value as i32).to_le_bytes()));
             }
             Self::Integers { all, .. } => page.extend(all[range].iter().flat_map(|value| value.to_le_bytes())),
-            Self::Text(text) => text.views()[range].iter().for_each(|&view| plain_text(text, view, page)),
+            Self::Text(text) => plain_text(text, &text.views()[range], page),
             Self::Choices(dictionary) => {
                 let width = pack::width_of(u64::from(dictionary.entries - 1));
                 page.push(width as u8);
@@ -174,75 +181,89 @@ fn definition_levels(column: &ArrayRef, rows: Range<usize>, page: &mut Vec<u8>) 
     rows.len() - nulls.map_or(0, |nulls| nulls.null_count())
 }
 
-/// One row group's `column`, or `None` if it is of another kind. `is_time` asks for each page's times.
-pub fn encode(
-    column: &ArrayRef,
-    leaf: &ColumnDescPtr,
+/// Writes one column of a file.
+pub struct FlatWriter {
+    leaf: ColumnDescPtr,
     layout: Layout,
+    /// Whether each page's times are noted.
     is_time: bool,
-) -> Result<Option<(Bytes, ColumnCloseResult)>> {
-    let Some(values) = Values::of(column, leaf.physical_type(), layout.packed)? else { return Ok(None) };
-    let (length, encoding, is_nullable) = (column.len(), values.encoding(), leaf.max_def_level() > 0);
-    // The store's reader finds these rows by arithmetic, so they need no more pages.
-    let is_pickable = !is_nullable && matches!(values, Values::Integers { narrow: false, packed: false, .. });
-    let page_rows = if is_pickable { length } else { layout.page_rows.min(length) };
+    /// Once a large row group's text has not repeated, the later ones are not tried.
+    may_repeat: bool,
+}
 
-    let mut chunk = TrackedWrite::new(Vec::with_capacity(length * values.bytes_each()));
-    let mut pages = SerializedPageWriter::new(&mut chunk);
-    let mut write = |page: Page| {
-        let size = page.buffer().len();
-        pages.write_page(CompressedPage::new(page, size))
-    };
-    let (mut metadata, mut encodings) = (ColumnChunkMetaData::builder(leaf.clone()), vec![encoding, Encoding::RLE]);
-    if let Values::Choices(Dictionary { page, entries, .. }) = &values {
-        let (buf, num_values) = (Bytes::copy_from_slice(page), *entries);
-        let end = write(Page::DictionaryPage { buf, num_values, encoding: Encoding::PLAIN, is_sorted: false })?;
-        metadata = metadata.set_dictionary_page_offset(Some(0)).set_data_page_offset(end.bytes_written.cast_signed());
-        encodings.push(Encoding::PLAIN);
+impl FlatWriter {
+    pub fn new(leaf: ColumnDescPtr, layout: Layout, is_time: bool) -> Self {
+        Self { leaf, layout, is_time, may_repeat: true }
     }
 
-    let (mut offsets, mut times, mut next) = (OffsetIndexBuilder::new(), ColumnIndexBuilder::new(Type::INT64), 0);
-    let (is_timestamp, mut bounds) = (matches!(column.data_type(), DataType::Timestamp(..)), Vec::new());
-    for start in (0..length).step_by(page_rows) {
-        let (rows, mut page) =
-            (start..length.min(start + page_rows), Vec::with_capacity(page_rows * values.bytes_each()));
-        let present =
-            next..next + if is_nullable { definition_levels(column, rows.clone(), &mut page) } else { rows.len() };
-        next = present.end;
-        values.write(present.clone(), &mut page);
-        if let Some((least, greatest)) = values.bounds(present, is_timestamp) {
-            times.append(false, least.to_le_bytes().into(), greatest.to_le_bytes().into(), 0);
-            bounds.extend([least, greatest]);
+    /// Writes one row group's `column`, unless it is of another kind.
+    pub fn encode(&mut self, column: &ArrayRef, file: &mut TrackedWrite<impl Write + Send>) -> Result<Option<Chunk>> {
+        let values = Values::of(column, self.leaf.physical_type(), self.layout.packed, self.may_repeat)?;
+        self.may_repeat &= !matches!(&values, Some(Values::Text(text)) if text.len() > TRIAL_VALUES);
+        values.map(|values| self.write(column, &values, file)).transpose()
+    }
+
+    fn write(&self, column: &ArrayRef, values: &Values, file: &mut TrackedWrite<impl Write + Send>) -> Result<Chunk> {
+        let (length, encoding, is_nullable) = (column.len(), values.encoding(), self.leaf.max_def_level() > 0);
+        // The store's reader finds these rows by arithmetic, so they need no more pages.
+        let is_pickable = !is_nullable && matches!(values, Values::Integers { narrow: false, packed: false, .. });
+        let page_rows = if is_pickable { length } else { self.layout.page_rows.min(length) };
+
+        let start = file.bytes_written() as i64;
+        let mut pages = SerializedPageWriter::new(file);
+        let mut write = |page: Page| {
+            let size = page.buffer().len();
+            pages.write_page(CompressedPage::new(page, size))
+        };
+        let mut metadata = ColumnChunkMetaData::builder(self.leaf.clone()).set_data_page_offset(start);
+        let mut encodings = vec![encoding, Encoding::RLE];
+        if let Values::Choices(Dictionary { page, entries, .. }) = values {
+            let (buf, num_values) = (Bytes::copy_from_slice(page), *entries);
+            let written = write(Page::DictionaryPage { buf, num_values, encoding: Encoding::PLAIN, is_sorted: false })?;
+            let end = start + written.bytes_written.cast_signed();
+            metadata = metadata.set_dictionary_page_offset(Some(start)).set_data_page_offset(end);
+            encodings.push(Encoding::PLAIN);
         }
-        let written = write(Page::DataPage {
-            buf: page.into(),
-            num_values: rows.len() as u32,
-            encoding,
-            def_level_encoding: Encoding::RLE,
-            rep_level_encoding: Encoding::RLE,
-            statistics: None,
-        })?;
-        offsets.append_row_count(rows.len() as i64);
-        offsets.append_offset_and_size(written.offset.cast_signed(), written.compressed_size as i32);
-    }
-    if let Some((least, greatest)) = extremes(&bounds) {
-        let nulls = Some(column.null_count() as u64);
-        metadata = metadata.set_statistics(Statistics::int64(Some(least), Some(greatest), None, nulls, false));
-    }
 
-    let bytes = Bytes::from(chunk.into_inner()?);
-    let metadata = metadata
-        .set_encodings(encodings)
-        .set_num_values(length as i64)
-        .set_total_compressed_size(bytes.len() as i64)
-        .set_total_uncompressed_size(bytes.len() as i64);
-    let closed = ColumnCloseResult {
-        bytes_written: bytes.len() as u64,
-        rows_written: length as u64,
-        metadata: metadata.build()?,
-        bloom_filter: None,
-        column_index: (is_time && column.null_count() == 0).then(|| times.build()).transpose()?,
-        offset_index: Some(offsets.build()),
-    };
-    Ok(Some((bytes, closed)))
+        let (mut offsets, mut bounds, mut next) = (OffsetIndexBuilder::new(), Vec::new(), 0);
+        for first in (0..length).step_by(page_rows) {
+            let (rows, mut page) =
+                (first..length.min(first + page_rows), Vec::with_capacity(page_rows * values.bytes_each()));
+            let present =
+                next..next + if is_nullable { definition_levels(column, rows.clone(), &mut page) } else { rows.len() };
+            next = present.end;
+            values.write(present.clone(), &mut page);
+            bounds.extend(values.bounds(present, matches!(column.data_type(), DataType::Timestamp(..))));
+            let written = write(Page::DataPage {
+                buf: page.into(),
+                num_values: rows.len() as u32,
+                encoding,
+                def_level_encoding: Encoding::RLE,
+                rep_level_encoding: Encoding::RLE,
+                statistics: None,
+            })?;
+            offsets.append_row_count(rows.len() as i64);
+            offsets.append_offset_and_size(written.offset.cast_signed(), written.compressed_size as i32);
+        }
+
+        let all = bounds.iter().copied().reduce(Period::hull);
+        if let Some(Period { from, to }) = all {
+            let nulls = Some(column.null_count() as u64);
+            metadata = metadata.set_statistics(Statistics::int64(Some(from.0), Some(to.0), None, nulls, false));
+        }
+        let times = all.filter(|_| self.is_time && column.null_count() == 0).map(|all| {
+            let mut index = ColumnIndexBuilder::new(Type::INT64);
+            for page in bounds {
+                index.append(false, page.from.0.to_le_bytes().into(), page.to.0.to_le_bytes().into(), 0);
+            }
+            index.build().map(|index| (index, all))
+        });
+        let size = file.bytes_written() as i64 - start;
+        let metadata = metadata
+            .set_encodings(encodings)
+            .set_num_values(length as i64)
+            .set_total_compressed_size(size)
+            .set_total_uncompressed_size(size);
+        Ok(Chunk { metadata: metadata.build()?, offsets: offsets.build(), times: times.transpose()? })
+    }
 }

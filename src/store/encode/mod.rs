@@ -1,33 +1,36 @@
 //! Turns rows into a data file: ordinary Parquet with, just before its footer, an optional
 //! attachment and a checksum for every block. The commit holds the checksum of that tail, so any
-//! range of the file can be verified on its own. No more than a row group is in memory.
+//! range of the file can be verified on its own. Pages go to the draft as they are made.
 
+mod body;
 mod flat;
+mod footer;
+mod general;
 mod pack;
 mod rows;
 
-use std::io;
+use std::io::Write;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, FieldRef, Fields, Schema};
-use parquet::arrow::arrow_writer::{ArrowWriterOptions, compute_leaves};
-use parquet::arrow::{ArrowWriter, add_encoded_arrow_schema_to_metadata};
-use parquet::basic::Compression;
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use parquet::schema::types::ColumnPath;
-pub use rows::Rows;
+use arrow::datatypes::Schema;
+pub(super) use body::{BLOCK, block_checksum};
+use parquet::arrow::ArrowSchemaConverter;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::page_index::column_index::ColumnIndexMetaData;
+use parquet::file::page_index::offset_index::OffsetIndexMetaData;
+use parquet::file::writer::TrackedWrite;
+use parquet::schema::types::SchemaDescPtr;
+pub use rows::{Rows, Shuffled};
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::body::Body;
+use self::flat::FlatWriter;
+use self::footer::{ending, footer};
 use super::DataFile;
 use super::draft::Draft;
-use crate::columns::period_of;
 use crate::error::Result;
 use crate::time::Period;
-
-pub(super) const BLOCK: usize = 4096;
-const PIECE_BYTES: usize = 64 * BLOCK;
-/// Few enough that a column of them stays in the processor's cache while it is encoded.
-const GROUP_ROWS: usize = 1 << 15;
 
 /// How a file will be read.
 #[derive(Clone, Copy)]
@@ -38,136 +41,83 @@ pub struct Layout {
     pub time: Option<usize>,
     /// Whether integers are bit-packed, which is smaller but slower to pick rows from.
     pub packed: bool,
+    /// Whether the next runs are likely to read it, so that it is worth a place in the system's cache.
+    pub is_reread: bool,
 }
 
-pub(super) fn block_checksum(block: &[u8]) -> [u8; 4] {
-    (xxh3_64(block) as u32).to_le_bytes()
+/// One leaf column of one row group, as it was written.
+struct Chunk {
+    metadata: ColumnChunkMetaData,
+    offsets: OffsetIndexMetaData,
+    /// Of the layout's time column: each page's bounds, and the chunk's.
+    times: Option<(ColumnIndexMetaData, Period)>,
 }
 
-/// Passes a file's body on in pieces, and notes each block's checksum.
-struct Body<'a> {
-    draft: &'a mut Draft,
-    unsent: Vec<u8>,
-    sent: u64,
-    checksums: Vec<u8>,
-    /// Set before the footer is written, which must not be sent in its place.
-    is_held: bool,
-}
-
-impl Body<'_> {
-    fn send(&mut self, length: usize) {
-        self.checksums.extend(self.unsent[..length].chunks(BLOCK).flat_map(block_checksum));
-        self.draft.extend(&self.unsent[..length]);
-        self.unsent.drain(..length);
-        self.sent += length as u64;
-    }
-
-    /// Sends the rest, with `attachment` and the checksums before the footer. Gives the tail.
-    fn finish(&mut self, attachment: &[u8]) -> Vec<u8> {
-        // Parquet's offsets count from the start of the file, so its footer can move.
-        let length = &self.unsent[self.unsent.len() - 8..][..4];
-        let length = 8 + length.iter().rfold(0, |length, &byte| length << 8 | usize::from(byte));
-        let footer = self.unsent.split_off(self.unsent.len() - length);
-        self.is_held = false;
-        attachment.chunks(PIECE_BYTES).for_each(|piece| self.extend(piece));
-        self.send(self.unsent.len());
-        let tail = [std::mem::take(&mut self.checksums), footer].concat();
-        self.draft.extend(&tail);
-        tail
-    }
-
-    fn extend(&mut self, bytes: &[u8]) {
-        self.unsent.extend(bytes);
-        if self.unsent.len() >= PIECE_BYTES && !self.is_held {
-            self.send(self.unsent.len() / PIECE_BYTES * PIECE_BYTES);
-        }
-    }
-}
-
-impl io::Write for Body<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.extend(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Writes the file's content to `draft`, and gives its entry.
-pub(super) fn encode(
+/// A file that takes rows until it is finished.
+pub struct Encoder {
     path: String,
-    rows: &Rows<'_>,
+    schema: Schema,
+    leaves: SchemaDescPtr,
     layout: Layout,
-    attachment: &[u8],
-    draft: &mut Draft,
-) -> Result<DataFile> {
-    let schema = Arc::new(rows.stored_schema());
-    let options = ArrowWriterOptions::new().with_properties(properties(&schema, layout)).with_skip_arrow_metadata(true);
-    let body = Body { draft, unsent: Vec::new(), sent: 0, checksums: Vec::new(), is_held: false };
-    let (mut file, factory) =
-        ArrowWriter::try_new_with_options(body, schema.clone(), options)?.into_serialized_writer()?;
-    let (leaves, mut times) = (file.schema_descr().clone(), None);
-    for (number, start) in (0..rows.len()).step_by(GROUP_ROWS).enumerate() {
-        let (mut writers, mut group) = (factory.create_column_writers(number)?.into_iter(), file.next_row_group()?);
-        for (at, column) in rows.columns(start..rows.len().min(start + GROUP_ROWS)).enumerate() {
-            let (column, is_time) = (column?, layout.time == Some(at));
-            if is_time {
-                times = period_of(&column).into_iter().chain(times).reduce(Period::hull);
-            }
-            let leaf = leaves.columns().get(leaves.num_columns() - writers.len());
-            if let Some(leaf) = leaf
-                && let Some((bytes, chunk)) = flat::encode(&column, leaf, layout, is_time)?
-            {
-                group.append_column(&bytes, chunk)?;
-                writers.next();
-                continue;
-            }
-            for (leaf, mut writer) in compute_leaves(schema.field(at), &column)?.iter().zip(&mut writers) {
-                writer.write(leaf)?;
-                writer.close()?.append_to_row_group(&mut group)?;
-            }
+    /// For each column that has a leaf.
+    writers: Vec<Option<FlatWriter>>,
+    file: TrackedWrite<Body>,
+    /// Each row group's number of rows, and its chunks.
+    groups: Vec<(usize, Vec<Chunk>)>,
+}
+
+impl Encoder {
+    /// Only the columns in which `first` has NULLs may have any.
+    pub(super) fn new(path: String, first: &Rows, layout: Layout, draft: Draft) -> Result<Self> {
+        let schema = first.stored_schema();
+        let leaves = Arc::new(ArrowSchemaConverter::new().convert(&schema)?);
+        let mut writers: Vec<_> = schema.fields().iter().map(|_| None).collect();
+        for leaf in 0..leaves.num_columns() {
+            let at = leaves.get_column_root_idx(leaf);
+            writers[at] = Some(FlatWriter::new(leaves.column(leaf), layout, layout.time == Some(at)));
         }
-        group.close()?;
+        let mut file = TrackedWrite::new(Body::new(draft));
+        file.write_all(b"PAR1").map_err(ParquetError::from)?;
+        let mut encoder = Self { path, schema, leaves, layout, writers, file, groups: Vec::new() };
+        encoder.write(first).map(|()| encoder)
     }
-    file.inner_mut().is_held = true;
-    let mut body = file.into_inner()?;
-    let tail = body.finish(attachment);
-    Ok(DataFile {
-        path,
-        size: body.sent + tail.len() as u64,
-        body: body.sent,
-        checksum: xxh3_64(&tail),
-        rows: rows.len() as u64,
-        first: 0,
-        times: times.unwrap_or(Period::ALL),
-    })
-}
 
-/// For the columns that [`flat`] leaves to the library.
-fn properties(schema: &Schema, layout: Layout) -> WriterProperties {
-    let properties = WriterProperties::builder()
-        .set_dictionary_enabled(false)
-        .set_statistics_enabled(EnabledStatistics::None)
-        .set_data_page_row_count_limit(layout.page_rows)
-        .set_write_batch_size(layout.page_rows);
-    let mut properties = (schema.fields().iter())
-        .filter(|field| matches!(field.data_type(), DataType::Utf8View | DataType::Decimal128(..)))
-        .map(|field| ColumnPath::from(field.name().as_str()))
-        .fold(properties, |properties, long| properties.set_column_compression(long, Compression::SNAPPY))
-        .build();
-    let as_read = Schema::new(schema.fields().iter().map(as_read).collect::<Fields>());
-    add_encoded_arrow_schema_to_metadata(&as_read, &mut properties);
-    properties
-}
+    /// Whether `rows` have NULLs only where the file allows them.
+    pub fn takes(&self, rows: &Rows) -> bool {
+        let theirs = rows.stored_schema();
+        self.schema
+            .fields()
+            .iter()
+            .zip(theirs.fields())
+            .all(|(ours, theirs)| ours.is_nullable() || !theirs.is_nullable())
+    }
 
-/// A field as readers are told to take it. Delta has no durations, so those are integers.
-fn as_read(field: &FieldRef) -> FieldRef {
-    Arc::new(field.as_ref().clone().with_data_type(match field.data_type() {
-        DataType::Duration(_) => DataType::Int64,
-        DataType::List(item) => DataType::List(as_read(item)),
-        DataType::Struct(fields) => DataType::Struct(fields.iter().map(as_read).collect()),
-        other => other.clone(),
-    }))
+    pub fn bytes(&self) -> usize {
+        self.file.bytes_written()
+    }
+
+    pub fn write(&mut self, rows: &Rows) -> Result<()> {
+        let (groups, first) = (rows.groups(), self.groups.len());
+        self.groups.extend(groups.iter().map(|group| (group.len(), Vec::new())));
+        rows.each_chunk(&groups, |group, at, column| {
+            let (chunks, file) = (&mut self.groups[first + group].1, &mut self.file);
+            match self.writers[at].as_mut().map(|writer| writer.encode(&column, file)).transpose()?.flatten() {
+                Some(chunk) => chunks.push(chunk),
+                None => chunks.extend(general::encode(&column, &self.schema.fields()[at], self.layout, file)?),
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives the file's entry, and its whole content.
+    pub(super) fn finish(self, attachment: &[u8]) -> Result<(DataFile, Draft)> {
+        let chunks = self.groups.iter().flat_map(|(_, chunks)| chunks);
+        let times = chunks.filter_map(|chunk| Some(chunk.times.as_ref()?.1)).reduce(Period::hull);
+        let footer = footer(&self.schema, self.leaves, self.groups)?;
+        let ending = ending(&footer, self.file.bytes_written())?;
+        let (draft, body, tail) = self.file.into_inner()?.finish(&ending, attachment);
+        let (size, checksum, rows) = (body + tail.len() as u64, xxh3_64(&tail), footer.file_metadata().num_rows());
+        let (path, rows, times) = (self.path, rows.cast_unsigned(), times.unwrap_or(Period::ALL));
+        Ok((DataFile { path, size, body, checksum, rows, first: 0, times }, draft))
+    }
 }

@@ -20,27 +20,46 @@ pub fn width_of(greatest: u64) -> u32 {
     u64::BITS - greatest.leading_zeros()
 }
 
-/// The loop has no branch, since the widths of real data cannot be predicted.
+/// With the width a constant, and loops short enough to unroll, the compiler knows where every value goes.
+fn pack_at<const WIDTH: usize>(values: &[u64; GROUP], page: &mut Vec<u8>) {
+    let mut words = [0u64; WIDTH];
+    macro_rules! put_eights {
+        ($($first:literal)*) => { $(for at in $first..$first + 8 {
+            let (word, used) = (at * WIDTH / 64, at * WIDTH % 64);
+            words[word] |= values[at] << used;
+            if used + WIDTH > 64 {
+                words[word + 1] |= values[at] >> (64 - used);
+            }
+        })* };
+    }
+    put_eights!(0 8 16 24 32 40 48 56);
+    page.extend(words.map(u64::to_le_bytes).as_flattened());
+}
+
 fn pack(values: &[u64; GROUP], width: u32, page: &mut Vec<u8>) {
-    if width == 0 {
-        return;
+    macro_rules! at_widths {
+        ($($width:literal)*) => { match width { $($width => pack_at::<$width>(values, page),)* _ => {} } };
     }
-    let (mut words, mut word, mut bits) = ([[0; 8]; GROUP], 0, 0);
-    for &value in values {
-        let used = bits % 64;
-        word |= value << used;
-        words[(bits / 64) as usize % GROUP] = word.to_le_bytes();
-        word = std::hint::select_unpredictable(used + width >= 64, value >> 1 >> (63 - used), word);
-        bits += width;
-    }
-    page.extend(words[..width as usize].as_flattened());
+    at_widths!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37
+        38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63 64);
+}
+
+const BLOCK: usize = GROUP * BLOCK_GROUPS;
+
+fn deltas_header(count: usize, first: i64, page: &mut Vec<u8>) {
+    [BLOCK, BLOCK_GROUPS, count].into_iter().for_each(|count| varint(count as u64, page));
+    zigzag(first, page);
+}
+
+/// As [`deltas`], for `count` times one `value`.
+pub fn constant(value: i64, count: usize, page: &mut Vec<u8>) {
+    deltas_header(count, value, page);
+    page.resize(page.len() + count.saturating_sub(1).div_ceil(BLOCK) * (1 + BLOCK_GROUPS), 0);
 }
 
 /// `DELTA_BINARY_PACKED`. The differences of `narrow` integers wrap at 32 bits.
 pub fn deltas(values: &[i64], narrow: bool, page: &mut Vec<u8>) {
-    const BLOCK: usize = GROUP * BLOCK_GROUPS;
-    [BLOCK, BLOCK_GROUPS, values.len()].into_iter().for_each(|count| varint(count as u64, page));
-    zigzag(values.first().copied().unwrap_or(0), page);
+    deltas_header(values.len(), values.first().copied().unwrap_or(0), page);
     let mut block = [0; BLOCK];
     for (before, after) in values.chunks(BLOCK).zip(values.get(1..).unwrap_or_default().chunks(BLOCK)) {
         let (steps, padding) = block.split_at_mut(after.len());
@@ -48,7 +67,7 @@ pub fn deltas(values: &[i64], narrow: bool, page: &mut Vec<u8>) {
             let wide = after.wrapping_sub(*before);
             *step = if narrow { i64::from(wide as i32) } else { wide }.cast_unsigned();
         }
-        // Constants and counters are common, and this test of them takes vector instructions.
+        // Counters are common, and this test of them takes vector instructions.
         if steps.iter().fold(0, |differences, step| differences | step ^ steps[0]) == 0 {
             zigzag(steps[0].cast_signed(), page);
             page.extend([0; BLOCK_GROUPS]);

@@ -5,68 +5,123 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 
-use crate::chunked::Chunked;
+use crate::chunked::{Chunked, Selection};
+use crate::columns::CHUNK_ROWS;
 use crate::error::Result;
 
-#[derive(Clone)]
-pub struct Rows<'a> {
-    schema: SchemaRef,
-    /// The first columns, which are in the file's order already.
-    leading: Vec<ArrayRef>,
-    rest: Chunked,
-    /// Which rows of `rest`, if not all of them as they stand.
-    positions: Option<&'a [u32]>,
+pub enum Rows {
+    All(Chunked),
+    /// Rows that keep much of their order.
+    Picked(Selection),
+    Shuffled(Shuffled),
 }
 
-impl<'a> Rows<'a> {
+/// Rows in an order that has nothing to do with where they lie.
+pub struct Shuffled {
+    pub schema: SchemaRef,
+    /// The first columns, which are in that order already.
+    pub leading: Vec<ArrayRef>,
+    pub rest: Selection,
+}
+
+impl Shuffled {
+    /// Even shares of at most `most` rows.
+    pub fn shares(&self, most: usize) -> Vec<Self> {
+        let all = self.rest.len();
+        let shares = pieces(0..all, all.div_ceil(all.div_ceil(most).max(1)).max(1)).map(|share| Self {
+            schema: self.schema.clone(),
+            leading: self.leading.iter().map(|column| column.slice(share.start, share.len())).collect(),
+            rest: Selection {
+                rows: self.rest.rows.clone(),
+                positions: self.rest.positions.slice(share.start, share.len()),
+            },
+        });
+        shares.collect()
+    }
+}
+
+fn pieces(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    rows.clone().step_by(most).map(move |start| start..rows.end.min(start + most))
+}
+
+impl Rows {
+    /// A batch with this many rows is a row group as it stands. Smaller ones are joined.
+    pub const LEAST_GROUP: usize = CHUNK_ROWS / 4;
+
     /// There is at least one batch.
     pub fn of(batches: &[RecordBatch]) -> Self {
-        let schema = batches[0].schema();
-        Self { leading: Vec::new(), rest: Chunked::new(&schema, batches.to_vec()), positions: None, schema }
-    }
-
-    /// The columns `leading`, beside the rows of `rest` at `positions`.
-    pub fn gathered(schema: &SchemaRef, leading: Vec<ArrayRef>, rest: Chunked, positions: &'a [u32]) -> Self {
-        Self { schema: schema.clone(), leading, rest, positions: Some(positions) }
+        Self::All(Chunked::new(batches[0].schema_ref(), batches.to_vec()))
     }
 
     pub fn len(&self) -> usize {
-        self.positions.map_or(self.rest.len(), <[u32]>::len)
-    }
-
-    pub fn leading(&self) -> &[ArrayRef] {
-        &self.leading
-    }
-
-    /// Gathered rows in even shares of at most `most`.
-    pub fn shares(&self, most: usize) -> Vec<Self> {
-        let share = self.len().div_ceil(self.len().div_ceil(most).max(1)).max(1);
-        let shares = self.positions.unwrap_or_default().chunks(share).enumerate().map(|(at, positions)| {
-            let leading = self.leading.iter().map(|column| column.slice(at * share, positions.len())).collect();
-            Self::gathered(&self.schema, leading, self.rest.clone(), positions)
-        });
-        shares.collect()
+        match self {
+            Self::All(rows) => rows.len(),
+            Self::Picked(rows) | Self::Shuffled(Shuffled { rest: rows, .. }) => rows.len(),
+        }
     }
 
     /// A column with no NULLs in this file needs no definition levels.
     pub(super) fn stored_schema(&self) -> Schema {
+        let (schema, leading, rest) = match self {
+            Self::All(rows) | Self::Picked(Selection { rows, .. }) => (rows.schema(), &[][..], rows),
+            Self::Shuffled(Shuffled { schema, leading, rest }) => (schema, &leading[..], &rest.rows),
+        };
         let has_nulls = |column: &ArrayRef| column.logical_null_count() > 0;
-        let fields = self.schema.fields().iter().enumerate().map(|(at, field)| {
-            field.as_ref().clone().with_nullable(match at.checked_sub(self.leading.len()) {
-                None => has_nulls(&self.leading[at]),
-                Some(at) => self.rest.batches().iter().any(|rows| has_nulls(rows.column(at))),
+        let fields = schema.fields().iter().enumerate().map(|(at, field)| {
+            field.as_ref().clone().with_nullable(match at.checked_sub(leading.len()) {
+                None => has_nulls(&leading[at]),
+                Some(at) => rest.batches().iter().any(|rows| has_nulls(rows.column(at))),
             })
         });
         Schema::new(fields.collect::<Fields>())
     }
 
-    /// Each column of the rows in `range`, made when it is asked for.
-    pub(super) fn columns(&self, range: Range<usize>) -> impl Iterator<Item = Result<ArrayRef>> {
-        let picker = self.positions.map(|positions| self.rest.picker(&positions[range.clone()]));
-        (0..self.schema.fields().len()).map(move |at| match (at.checked_sub(self.leading.len()), &picker) {
-            (None, _) => Ok(self.leading[at].slice(range.start, range.len())),
-            (Some(at), Some(pick)) => pick(at),
-            (Some(at), None) => self.rest.slice(at, range.clone()),
-        })
+    /// The row groups, each small enough that a column of it stays in the processor's cache.
+    pub(super) fn groups(&self) -> Vec<Range<usize>> {
+        match self {
+            Self::Picked(rows) | Self::Shuffled(Shuffled { rest: rows, .. }) => {
+                pieces(0..rows.len(), CHUNK_ROWS).collect()
+            }
+            Self::All(rows) => {
+                let mut groups: Vec<Range<usize>> = Vec::new();
+                for batch in rows.ranges().flat_map(|batch| pieces(batch, CHUNK_ROWS)) {
+                    match groups.last_mut().filter(|last| last.len() < Self::LEAST_GROUP) {
+                        Some(last) => last.end = batch.end,
+                        None => groups.push(batch),
+                    }
+                }
+                groups
+            }
+        }
+    }
+
+    /// Gives `write` each column of each of `groups`, with the numbers of the group and the column.
+    pub(super) fn each_chunk(
+        &self,
+        groups: &[Range<usize>],
+        mut write: impl FnMut(usize, usize, ArrayRef) -> Result<()>,
+    ) -> Result<()> {
+        let groups = || groups.iter().cloned().enumerate();
+        match self {
+            Self::All(rows) => groups().try_for_each(|(group, range)| {
+                (0..rows.schema().fields().len()).try_for_each(|at| write(group, at, rows.slice(at, range.clone())?))
+            }),
+            Self::Picked(Selection { rows, positions }) => groups().try_for_each(|(group, range)| {
+                let pick = rows.picker(&positions[range]);
+                (0..rows.schema().fields().len()).try_for_each(|at| write(group, at, pick(at)?))
+            }),
+            // Column by column, since only one fits the cache. Parquet lets a group's columns lie apart.
+            Self::Shuffled(Shuffled { leading, rest, .. }) => {
+                for (at, column) in leading.iter().enumerate() {
+                    groups().try_for_each(|(group, range)| write(group, at, column.slice(range.start, range.len())))?;
+                }
+                (0..rest.rows.schema().fields().len()).try_for_each(|at| {
+                    let shuffle = rest.rows.shuffler(at);
+                    groups().try_for_each(|(group, range)| {
+                        write(group, leading.len() + at, shuffle(rest.positions.slice(range.start, range.len()))?)
+                    })
+                })
+            }
+        }
     }
 }
