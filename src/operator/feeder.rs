@@ -8,8 +8,7 @@ use arrow::array::{Array, RecordBatch};
 use rayon::prelude::*;
 
 use super::changes::{Changes, Kind, state, state_column};
-use super::results::FinalPairs;
-use super::{Advance, Context};
+use super::{Advance, Context, FinalPairs};
 use crate::columns::{self, integers, keep_runs, micros};
 use crate::error::Result;
 use crate::pipeline::{Branch, Emit, Failure, Operator, Origin, View};

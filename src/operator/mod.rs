@@ -4,12 +4,14 @@
 pub mod changes;
 pub mod dedup;
 mod feeder;
+mod final_pairs;
 mod join;
 pub mod results;
 pub mod watermark;
 mod window;
 
 pub use feeder::{Feeder, Flow, SetAside};
+pub use final_pairs::FinalPairs;
 
 use rayon::prelude::*;
 

@@ -1,7 +1,7 @@
 //! Turns a view's changes into revisions. A key gets at most one version, and only if its values or
 //! state changed; a row that is FINAL is written once, as both current row and history.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use hashbrown::HashSet;
@@ -11,9 +11,9 @@ use super::changes::{Changes, Comparison, Fate, Kind, state, state_column, state
 use crate::chunked::Selection;
 use crate::columns::{self, choice_column, integer_column, keep, keys, micros, value_bytes};
 use crate::error::Result;
+use crate::state::Results;
 use crate::state::schemas::ViewTables;
-use crate::state::{Appender, Results};
-use crate::store::{Reader, Rows, Transaction};
+use crate::store::{Reader, Transaction};
 use crate::time::Time;
 
 /// A version's `revision_reason`, as stored.
@@ -37,7 +37,7 @@ pub struct Stamp<'a> {
 
 impl Stamp<'_> {
     /// `rows` as versions of this revision. `promoted` says which have a higher state than before.
-    fn on(self, rows: &RecordBatch, deleted: bool, promoted: impl Fn(usize) -> bool) -> Result<RecordBatch> {
+    pub fn on(self, rows: &RecordBatch, deleted: bool, promoted: impl Fn(usize) -> bool) -> Result<RecordBatch> {
         let (key, length) = (self.tables.open.key, rows.num_rows());
         let (due, states) = (micros(rows.column(key + 2)), states(rows.column(key + 3)));
         let reason = |row: usize| match self.occasion {
@@ -59,44 +59,6 @@ impl Stamp<'_> {
             &self.tables.finals.schema,
             [&rows.columns()[..self.tables.rows.fields().len()], &stamps].concat(),
         )
-    }
-}
-
-/// Writes a join's pairs as they are made. Those of two events are new and FINAL, so if no view
-/// reads them they need not wait for the batch's other changes.
-pub struct FinalPairs<'a> {
-    stamp: Stamp<'a>,
-    files: Appender<'a>,
-    /// Too few as yet for a row group.
-    few: Mutex<Vec<RecordBatch>>,
-}
-
-impl<'a> FinalPairs<'a> {
-    pub fn new(stamp: Stamp<'a>) -> Self {
-        Self { stamp, files: Appender::new(stamp.tx, &stamp.tables.finals), few: Mutex::default() }
-    }
-
-    pub fn push(&self, pairs: RecordBatch) -> Result<()> {
-        let mut enough = vec![pairs];
-        if enough[0].num_rows() < Rows::LEAST_GROUP {
-            let mut few = self.few.lock().unwrap_or_else(PoisonError::into_inner);
-            few.append(&mut enough);
-            if columns::row_count(&few) < Rows::LEAST_GROUP {
-                return Ok(());
-            }
-            enough.append(&mut few);
-        }
-        let versions = enough.iter().map(|pairs| self.stamp.on(pairs, false, |_| false));
-        self.files.push(&Rows::of(&versions.collect::<Result<Vec<_>>>()?))
-    }
-
-    /// Makes those that are written current. Gives their number, and the pairs that are left over.
-    pub fn add_to(&self, results: &mut Results) -> Result<(usize, Vec<RecordBatch>)> {
-        let files = self.files.finish()?;
-        let count: u64 = files.iter().map(|file| file.rows).sum();
-        results.counts.pairs += count.cast_signed();
-        results.finals.adopt(files);
-        Ok((count as usize, std::mem::take(&mut self.few.lock().unwrap_or_else(PoisonError::into_inner))))
     }
 }
 

@@ -62,7 +62,7 @@ impl Window<'_> {
         self.starts[bucket] as usize..end as usize
     }
 
-    /// The positions of those `hashes` that may have a row. Most runs spend more time here than anywhere,
+    /// The positions of those `hashes` that may have a row. It runs for every hash in every segment,
     /// so it is kept apart, where its values fit the registers, and has no branch to mispredict.
     #[inline(never)]
     fn likely<'a>(&self, hashes: &[u64], positions: &'a mut Vec<u32>) -> &'a [u32] {

@@ -62,14 +62,11 @@ impl Staged {
         Ok(())
     }
 
-    /// Past the system's cache. Where the file system or the bytes' alignment rules that out, through it.
+    /// Past the system's cache. Where the file system or the bytes' alignment rules that out, through it;
+    /// an error with another cause comes again.
     pub fn extend_uncached(&mut self, bytes: &[u8]) -> io::Result<()> {
-        match disk::set_direct(&self.file, true).and_then(|()| self.extend(bytes)) {
-            Err(error) if error.kind() == ErrorKind::InvalidInput => {
-                disk::set_direct(&self.file, false).and_then(|()| self.extend(bytes))
-            }
-            outcome => outcome,
-        }
+        let mut write = |is_direct| disk::set_direct(&self.file, is_direct).and_then(|()| self.extend(bytes));
+        write(true).or_else(|_| write(false))
     }
 
     pub fn place(self, mode: &PutMode) -> io::Result<()> {
