@@ -1,5 +1,6 @@
 //! Small Arrow helpers. Every schema made here has nullable fields and UTC microsecond times.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -101,6 +102,12 @@ pub fn row_count(batches: &[RecordBatch]) -> usize {
     batches.iter().map(RecordBatch::num_rows).sum()
 }
 
+/// `rows` in as few pieces of at most `most` as there can be, of about one length.
+pub fn even_pieces(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let length = rows.len().div_ceil(rows.len().div_ceil(most).max(1)).max(1);
+    rows.clone().step_by(length).map(move |start| start..rows.end.min(start + length))
+}
+
 pub fn chunks(rows: &RecordBatch) -> impl Iterator<Item = RecordBatch> + '_ {
     (0..rows.num_rows()).step_by(CHUNK_ROWS).map(|start| rows.slice(start, CHUNK_ROWS.min(rows.num_rows() - start)))
 }
@@ -138,13 +145,24 @@ pub fn pick(batches: &[RecordBatch], positions: &[usize]) -> Result<RecordBatch>
 pub fn only_value(column: &ArrayRef) -> Option<Vec<u8>> {
     let (data, width) = (column.to_data(), column.data_type().primitive_width().filter(|_| column.null_count() == 0)?);
     let bytes = &data.buffers()[0][data.offset() * width..][..data.len() * width];
-    let (first, later) = bytes.split_at_checked(width)?;
-    (*later == bytes[..later.len()]).then(|| first.to_vec())
+    repeats(bytes, width).then(|| bytes[..width].to_vec())
 }
 
 /// Whether there are values, and all are the same. It stops at the first that differs.
 pub fn is_constant<T: PartialEq>(values: &[T]) -> bool {
-    values.get(1..).is_some_and(|later| *later == values[..later.len()])
+    repeats(values, 1)
+}
+
+/// Whether `values` are their first `length`, over and over.
+fn repeats<T: PartialEq>(values: &[T], length: usize) -> bool {
+    values.get(length..).is_some_and(|later| *later == values[..later.len()])
+}
+
+/// Zeros to add to. The allocator's own may be untouched pages, which fault once when read and again when written.
+pub fn counters<T: Clone + Default>(length: usize) -> Vec<T> {
+    let mut counters = std::hint::black_box(Vec::with_capacity(length));
+    counters.resize(length, T::default());
+    counters
 }
 
 pub fn integers(column: &ArrayRef) -> &[i64] {

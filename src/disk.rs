@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
@@ -27,4 +28,17 @@ pub fn set_direct(file: &File, is_direct: bool) -> io::Result<()> {
     #[cfg(not(target_os = "linux"))]
     let _ = (file, is_direct);
     Ok(())
+}
+
+/// Has the system fetch the first `length` bytes of a file while we do something else. It is only a hint.
+pub fn read_ahead(path: &Path, length: u64) {
+    #[cfg(target_os = "linux")]
+    if let Ok(file) = File::open(path) {
+        // The system takes no more than its own read-ahead at a time.
+        const STEP: u64 = 128 << 10;
+        let hint = |at| rustix::fs::fadvise(&file, at, std::num::NonZero::new(STEP), rustix::fs::Advice::WillNeed);
+        let _ = (0..length).step_by(STEP as usize).try_for_each(hint);
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = (path, length);
 }

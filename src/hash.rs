@@ -9,7 +9,7 @@ use arrow::datatypes::{
 };
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::columns::{display, is_constant};
+use crate::columns::{counters, display, is_constant};
 use crate::error::Result;
 
 /// The hashes of some rows, in two halves.
@@ -21,7 +21,7 @@ pub struct Hashes {
 
 impl Hashes {
     pub fn zeroed(rows: usize) -> Self {
-        Self { high: vec![0; rows], low: vec![0; rows] }
+        Self { high: counters(rows), low: counters(rows) }
     }
 
     /// Hashes rows of columns that are known by position.

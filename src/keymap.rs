@@ -1,8 +1,11 @@
 //! A map from rows' keys. It keeps hashed keys in their order, so that a window's rows, which come in
 //! that order, go through it from front to back and not all over memory.
 
+use arrow::array::RecordBatch;
 use hashbrown::HashTable;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::columns::{keys, row_count};
 
 /// The two halves of a row's identity.
 pub type Key = (i64, i64);
@@ -50,5 +53,20 @@ impl<V> Extend<(Key, V)> for KeyMap<V> {
             let entry = self.table.entry(place(key, bits), |(other, _)| *other == key, |(key, _)| place(*key, bits));
             entry.insert((key, value));
         }
+    }
+}
+
+pub type KeySet = KeyMap<()>;
+
+impl KeySet {
+    /// The keys of `batches`, in which they start at column `key`.
+    pub fn of(batches: &[RecordBatch], key: usize) -> Self {
+        let mut set = Self::new(row_count(batches));
+        batches.iter().for_each(|rows| set.extend(keys(rows, key).map(|key| (key, ()))));
+        set
+    }
+
+    pub fn contains(&self, key: Key) -> bool {
+        !self.is_empty() && self.get(key).is_some()
     }
 }

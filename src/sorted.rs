@@ -3,6 +3,8 @@
 
 use rayon::prelude::*;
 
+use crate::columns::counters;
+
 /// Values that are sorted at a time, in the processor's cache.
 const BUCKET_VALUES: usize = 8192;
 const PIECE_VALUES: usize = 1 << 16;
@@ -75,11 +77,17 @@ impl Sorted {
     }
 }
 
+/// Where each of `count` slots would start, were values with these `slots` put in order.
+pub fn slot_starts(slots: impl Iterator<Item = usize>, count: usize) -> Vec<u32> {
+    let (mut starts, mut total) = (counters::<u32>(count), 0);
+    slots.for_each(|slot| starts[slot] += 1);
+    starts.iter_mut().for_each(|count| total += std::mem::replace(count, total));
+    starts
+}
+
 /// The positions of `keys`, which are all below `limit`, in their order. Equal keys keep theirs.
 pub fn counted_order(keys: &[u32], limit: usize) -> Vec<u32> {
-    let (mut next, mut total, mut order) = (vec![0u32; limit], 0, vec![0; keys.len()]);
-    keys.iter().for_each(|&key| next[key as usize] += 1);
-    next.iter_mut().for_each(|count| total += std::mem::replace(count, total));
+    let (mut next, mut order) = (slot_starts(keys.iter().map(|&key| key as usize), limit), vec![0; keys.len()]);
     for (position, &key) in (0..).zip(keys) {
         order[next[key as usize] as usize] = position;
         next[key as usize] += 1;
@@ -105,10 +113,7 @@ fn distribute(
     to: &mut [u64],
     to_positions: &mut [u32],
 ) -> Vec<u32> {
-    let mut next = vec![0u32; slots];
-    hashes.iter().for_each(|&hash| next[scale.of(hash) as usize] += 1);
-    let mut total = 0;
-    next.iter_mut().for_each(|count| total += std::mem::replace(count, total));
+    let mut next = slot_starts(hashes.iter().map(|&hash| scale.of(hash) as usize), slots);
     for (&hash, position) in hashes.iter().zip(positions) {
         let slot = &mut next[scale.of(hash) as usize];
         (to[*slot as usize], to_positions[*slot as usize]) = (hash, position);

@@ -12,7 +12,6 @@ mod rows;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use latecomer::{Error, Range, ReconcileOptions, Result, RunOptions, Store, StoreOptions};
@@ -38,7 +37,8 @@ impl Outcome {
     }
 }
 
-pub fn main() -> ExitCode {
+/// Gives the exit status.
+pub fn main() -> i32 {
     let arguments = Arguments::parse();
     let console = Console(arguments.log_format);
     let outcome = carry_out(arguments.command, console).unwrap_or_else(|error| match error {
@@ -49,7 +49,7 @@ pub fn main() -> ExitCode {
             if error.is_usage() { Outcome::Wrong } else { Outcome::Failed }
         }
     });
-    ExitCode::from(outcome as u8)
+    outcome as i32
 }
 
 fn carry_out(command: Command, console: Console) -> Result<Outcome> {

@@ -28,9 +28,9 @@ pub fn guarded<T>(decode: impl FnOnce() -> Result<T, Stop>) -> Result<T, Stop> {
             }
         }));
     });
-    DECODING.set(true);
+    let was_decoding = DECODING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(decode));
-    DECODING.set(false);
+    DECODING.set(was_decoding);
     outcome.unwrap_or_else(|cause| {
         let cause = cause.downcast_ref::<String>().map(String::as_str).or(cause.downcast_ref::<&str>().copied());
         Err(Stop::Undecodable(format!("its content is damaged ({})", cause.unwrap_or("the decoder gave up"))))

@@ -13,6 +13,7 @@ pub mod scan;
 mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use delivery::Delivery;
@@ -24,9 +25,13 @@ use self::feed::Feed;
 use self::judge::Judge;
 use self::ledger::Known;
 use self::workers::{Queue, Slot};
+use crate::disk;
 use crate::error::Result;
 use crate::pipeline::{Source, nearest};
 use crate::time::Time;
+
+/// The sizes of the files that are fetched ahead. A larger one is more than a batch.
+const AHEAD_BYTES: Range<u64> = 256 << 10..256 << 20;
 
 /// What the operator should hear of.
 #[derive(Default)]
@@ -91,15 +96,29 @@ impl Intake {
 
     /// Moves what has been decoded of the next `files` files into a delivery.
     fn deliver(&mut self, files: usize) -> Result<Delivery> {
-        let mut delivery = Delivery::default();
+        let (mut delivery, first) = (Delivery::default(), self.next);
         for slot in &self.slots[self.next..][..files] {
             if !slot.emptied().deliver(&self.source, &mut delivery, &mut self.findings)? {
                 break;
             }
             self.next += 1;
         }
+        self.read_ahead(self.next - first);
         delivery.coalesce()?;
         Ok(delivery)
+    }
+
+    /// The files of a backlog are seldom in the system's cache, and the disk can fetch them while a batch computes.
+    fn read_ahead(&self, files: usize) {
+        let large = self.slots[self.next..].iter().take(files).filter_map(|slot| {
+            let file = &slot.lock().file;
+            Some((file.local_path().filter(|_| AHEAD_BYTES.contains(&file.size))?.to_owned(), file.size))
+        });
+        let large: Vec<_> = large.collect();
+        if !large.is_empty() {
+            let fetch = move || large.iter().for_each(|(path, size)| disk::read_ahead(path, *size));
+            drop(std::thread::Builder::new().spawn(fetch));
+        }
     }
 }
 

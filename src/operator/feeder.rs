@@ -12,7 +12,7 @@ use super::{Advance, Context, FinalPairs};
 use crate::columns::{self, integers, keep_runs, micros};
 use crate::error::Result;
 use crate::pipeline::{Branch, Emit, Failure, Operator, Origin, View};
-use crate::time::{Span, Time};
+use crate::time::Time;
 
 /// The changes of each origin in one batch: its declared columns, then their metadata.
 pub type Flow = HashMap<Origin, Changes>;
@@ -56,6 +56,18 @@ impl<'a> Feeder<'a> {
         start: impl Fn() -> Result<T> + Sync,
         add: impl Fn(&mut T, RecordBatch) -> Result<()> + Sync,
     ) -> Result<Vec<T>> {
+        self.fold_above(input, kind, Time::MIN, start, add)
+    }
+
+    /// The caller passes over the rows before `floor` itself.
+    fn fold_above<T: Send>(
+        &self,
+        input: usize,
+        kind: Kind,
+        floor: Time,
+        start: impl Fn() -> Result<T> + Sync,
+        add: impl Fn(&mut T, RecordBatch) -> Result<()> + Sync,
+    ) -> Result<Vec<T>> {
         // To an operator that looks at states, a row that became final is one removed and one added.
         let sees_states = match &self.view.operator {
             Operator::Map => false,
@@ -77,7 +89,7 @@ impl<'a> Feeder<'a> {
                 let (rows, mut failures) =
                     (self.starting_columns(branch, &rows?, kind == Kind::Removed && origin_kind != kind)?, Vec::new());
                 branch.steps.apply(rows, self.context.tx.seed, &mut failures, &mut |rows| {
-                    self.admit(input, branch, rows)?.into_iter().try_for_each(|rows| add(&mut accumulator, rows))
+                    self.admit(input, branch, rows, floor)?.into_iter().try_for_each(|rows| add(&mut accumulator, rows))
                 })?;
                 self.report(Some(branch.from), origin_kind, failures);
                 Ok(Some(accumulator))
@@ -86,18 +98,29 @@ impl<'a> Feeder<'a> {
         folded.filter_map(Result::transpose).collect()
     }
 
-    /// One kind of change to one input, whole.
+    /// One kind of change to one input, whole. It may hold rows from before [`Self::floor`], which do not
+    /// count: cutting a few out would copy the rest, or leave them in many small batches.
     pub fn collect(&self, input: usize, kind: Kind) -> Result<Vec<RecordBatch>> {
-        let collected = self.fold(
-            input,
-            kind,
-            || Ok(Vec::new()),
-            |all, rows| {
-                all.push(rows);
-                Ok(())
-            },
-        );
-        Ok(collected?.concat())
+        let push = |all: &mut Vec<_>, rows| {
+            all.push(rows);
+            Ok(())
+        };
+        Ok(self.fold_above(input, kind, self.floor(input), || Ok(Vec::new()), push)?.concat())
+    }
+
+    /// Every row of an input that is before this is too late.
+    pub fn floor(&self, input: usize) -> Time {
+        self.view.inputs[input].branches.iter().map(|branch| self.earliest(input, branch)).min().unwrap_or(Time::MIN)
+    }
+
+    /// The results of rows before this were final before the batch. From a view those can only be
+    /// corrections, and reconcile recomputes what they touch.
+    fn earliest(&self, input: usize, branch: &Branch) -> Time {
+        match (branch.from, &self.view.operator) {
+            (Origin::View(_), Operator::Map) => Time::MIN,
+            (Origin::View(_), Operator::Join(join)) => self.marks.before.settled - join.wait(input),
+            _ => self.marks.before.settled,
+        }
     }
 
     fn starting_columns(&self, branch: &Branch, rows: &RecordBatch, as_on_time: bool) -> Result<RecordBatch> {
@@ -110,17 +133,9 @@ impl<'a> Feeder<'a> {
         columns::unnamed(picked)
     }
 
-    /// Without the rows whose results were final before the batch. From a view those can only be
-    /// corrections, and reconcile recomputes what they touch.
-    fn admit(&self, side: usize, branch: &Branch, rows: RecordBatch) -> Result<Vec<RecordBatch>> {
-        let input = &self.view.inputs[side];
-        let earliest = match (branch.from, &self.view.operator) {
-            (Origin::View(_), Operator::Map) => return Ok(vec![rows]),
-            (Origin::View(_), _) => {
-                self.marks.before.settled - self.view.join().map_or(Span::ZERO, |join| join.wait(side))
-            }
-            (Origin::Source(_), _) => self.marks.before.settled,
-        };
+    /// Without the rows that are too late, unless they are before `floor`.
+    fn admit(&self, side: usize, branch: &Branch, rows: RecordBatch, floor: Time) -> Result<Vec<RecordBatch>> {
+        let (input, earliest) = (&self.view.inputs[side], self.earliest(side, branch));
         let column = rows.column(input.time);
         let times = micros(column);
         if times.iter().fold(i64::MAX, |least, &time| least.min(time)) >= earliest.0 {
@@ -133,7 +148,7 @@ impl<'a> Feeder<'a> {
                 (0..rows.num_rows()).filter(|&row| is_refused(row)).map(|row| (source, numbers[row])).collect();
             self.set_aside.lock().unwrap_or_else(PoisonError::into_inner).too_late.extend(refused);
         }
-        keep_runs(&rows, |row| !is_refused(row))
+        if earliest == floor { Ok(vec![rows]) } else { keep_runs(&rows, |row| !is_refused(row)) }
     }
 
     /// A row is listed when it is added, unless only its state has changed.

@@ -18,7 +18,7 @@ use rayon::prelude::*;
 use self::changes::{Changes, Kind};
 use crate::error::Result;
 use crate::pipeline::{Operator, Pipeline, View};
-use crate::state::{Index, Marks, OperatorState, Shape};
+use crate::state::{Index, Marks, OperatorState, Shape, Snapshot};
 use crate::store::Transaction;
 
 /// What every operator works within.
@@ -26,6 +26,8 @@ use crate::store::Transaction;
 pub struct Context<'a> {
     pub tx: &'a Transaction,
     pub pipeline: &'a Pipeline,
+    /// Its event logs have every event that an operator was given before this batch.
+    pub committed: &'a Snapshot,
     /// The bytes of one kind of change that a view may hold in memory.
     pub room: usize,
 }

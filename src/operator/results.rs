@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
-use hashbrown::HashSet;
 
 use super::Advance;
 use super::changes::{Changes, Comparison, Fate, Kind, state, state_column, states};
 use crate::chunked::Selection;
 use crate::columns::{self, choice_column, integer_column, keep, keys, micros, value_bytes};
 use crate::error::Result;
+use crate::keymap::KeySet;
 use crate::state::Results;
 use crate::state::schemas::ViewTables;
 use crate::store::{Reader, Transaction};
@@ -64,10 +64,8 @@ impl Stamp<'_> {
 
 /// Writes versions to a view's tables, in bounded memory.
 pub struct Versions<'a> {
-    tx: &'a Transaction,
-    tables: &'a ViewTables,
+    stamp: Stamp<'a>,
     results: &'a mut Results,
-    occasion: Occasion,
     finals: Vec<RecordBatch>,
     open: Vec<RecordBatch>,
     history: Vec<RecordBatch>,
@@ -78,18 +76,18 @@ pub struct Versions<'a> {
 }
 
 impl<'a> Versions<'a> {
-    pub fn new(tx: &'a Transaction, tables: &'a ViewTables, results: &'a mut Results, occasion: Occasion) -> Self {
+    pub fn new(stamp: Stamp<'a>, results: &'a mut Results) -> Self {
         let [finals, open, history, removals] = Default::default();
-        Self { tx, tables, results, occasion, finals, open, history, removals, bytes: 0, written: 0 }
+        Self { stamp, results, finals, open, history, removals, bytes: 0, written: 0 }
     }
 
     fn stamped(&mut self, rows: &RecordBatch, deleted: bool, promoted: impl Fn(usize) -> bool) -> Result<RecordBatch> {
         self.written += rows.num_rows();
-        Stamp { tx: self.tx, tables: self.tables, occasion: self.occasion }.on(rows, deleted, promoted)
+        self.stamp.on(rows, deleted, promoted)
     }
 
     fn by_finality(&self, rows: &RecordBatch) -> Result<(RecordBatch, RecordBatch)> {
-        let states = states(rows.column(self.tables.open.key + 3));
+        let states = states(rows.column(self.stamp.tables.open.key + 3));
         Ok((keep(rows, |row| states[row] == state::FINAL)?, keep(rows, |row| states[row] != state::FINAL)?))
     }
 
@@ -127,20 +125,20 @@ impl<'a> Versions<'a> {
     fn withdraw(&mut self, rows: &RecordBatch) -> Result<()> {
         let (finals, open) = self.by_finality(rows)?;
         self.tally(rows, open.num_rows(), -1);
-        self.removals.push(self.tables.open.removals_of(&open)?);
-        let (key, shape, tx) = (self.tables.open.key, &self.tables.finals, self.tx);
+        self.removals.push(self.stamp.tables.open.removals_of(&open)?);
+        let (key, shape, tx) = (self.stamp.tables.open.key, &self.stamp.tables.finals, self.stamp.tx);
         let Some(period) = columns::period_of(finals.column(key + 2)) else { return Ok(()) };
         // Only a correction gets here. The files that held the rows are written again without them.
         tx.flush()?;
-        let (withdrawn, retired) = (keys(&finals, key).collect::<HashSet<_>>(), crate::spool::Spool::new(BUFFER_BYTES));
+        let (withdrawn, retired) = (KeySet::of(&[finals], key), crate::spool::Spool::new(BUFFER_BYTES));
         let key_schema = Arc::new(shape.schema.project(&[key, key + 1])?);
         self.results.finals.edit(tx, &shape.folder, period, |file| {
             let reader = Reader::open(&tx.objects, file)?;
-            if !reader.rows(&key_schema)?.iter().any(|rows| keys(rows, 0).any(|key| withdrawn.contains(&key))) {
+            if !reader.rows(&key_schema)?.iter().any(|rows| keys(rows, 0).any(|key| withdrawn.contains(key))) {
                 return Ok(vec![file.clone()]);
             }
             let staying = reader.rows(&shape.schema)?.into_iter().map(|rows| {
-                let goes: Vec<_> = keys(&rows, key).map(|key| withdrawn.contains(&key)).collect();
+                let goes: Vec<_> = keys(&rows, key).map(|key| withdrawn.contains(key)).collect();
                 retired.push(columns::compacted(&keep(&rows, |row| goes[row])?)?)?;
                 keep(&rows, |row| !goes[row])
             });
@@ -153,7 +151,7 @@ impl<'a> Versions<'a> {
     fn tally(&mut self, rows: &RecordBatch, open: usize, sign: i64) {
         let counts = &mut self.results.counts;
         counts.open += sign * open as i64;
-        if let [left, right] = &rows.columns()[self.tables.open.key + 4..self.tables.rows.fields().len()] {
+        if let [left, right] = &rows.columns()[self.stamp.tables.open.key + 4..self.stamp.tables.rows.fields().len()] {
             let unmatched = left.null_count() + right.null_count();
             counts.unmatched += sign * unmatched as i64;
             counts.pairs += sign * (rows.num_rows() - unmatched) as i64;
@@ -168,7 +166,7 @@ impl<'a> Versions<'a> {
     fn flush(&mut self) -> Result<()> {
         let [finals, open, history, removals] =
             [&mut self.finals, &mut self.open, &mut self.history, &mut self.removals].map(std::mem::take);
-        let (tx, tables, results) = (self.tx, self.tables, &mut *self.results);
+        let (tx, tables, results) = (self.stamp.tx, self.stamp.tables, &mut *self.results);
         let (finals, (history, open)) = rayon::join(
             || results.finals.append(tx, &tables.finals, &finals),
             || {
@@ -196,7 +194,7 @@ impl<'a> Versions<'a> {
 
     /// Writes `changes`, and gives those that changed something.
     pub fn publish(&mut self, changes: Changes, room: usize) -> Result<Changes> {
-        let key = self.tables.open.key;
+        let key = self.stamp.tables.open.key;
         let removed = changes.rows(Kind::Removed).load()?;
         let changes = match removed.first() {
             None => {
@@ -236,7 +234,7 @@ impl<'a> Versions<'a> {
         for rows in changes.rows(Kind::Finalized).batches()? {
             let rows = rows?;
             self.tally(&rows, rows.num_rows(), -1);
-            self.removals.push(self.tables.open.removals_of(&rows)?);
+            self.removals.push(self.stamp.tables.open.removals_of(&rows)?);
             self.add(&rows, |_| true)?;
         }
         Ok(changes)

@@ -177,6 +177,17 @@ impl Steps {
         apply(&self.0, rows, seed, failures, emit)
     }
 
+    /// The column going in that `column` coming out is, unless it is computed. A hop's start counts as its time.
+    pub fn origin(&self, column: usize) -> Option<usize> {
+        self.0.iter().rev().try_fold(column, |column, (_, step)| {
+            if let Step::Project(values) = step { values.get(column)?.column() } else { Some(column) }
+        })
+    }
+
+    pub fn has_hop(&self) -> bool {
+        self.0.iter().any(|(_, step)| matches!(step, Step::Hop(..)))
+    }
+
     /// The same steps on a plan whose columns are positional.
     pub fn plan(&self, mut plan: LogicalPlanBuilder, seed: u64) -> Result<LogicalPlanBuilder> {
         for (key, step) in &self.0 {

@@ -10,7 +10,6 @@ use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::logical_expr::Expr;
 
 use super::frontier::{Frontier, Offsets, TimeColumn};
-use super::steps::Step;
 use super::{Condition, Steps};
 use crate::time::{Span, Time};
 
@@ -48,6 +47,12 @@ impl Input {
     /// Whether a row may be withdrawn. Even a FINAL row of a view may be, by reconcile.
     pub fn is_retractable(&self) -> bool {
         self.branches.iter().any(Branch::reads_view)
+    }
+
+    /// The source and its column that `column` is, if that is so for every row.
+    pub fn event_column(&self, column: usize) -> Option<(usize, usize)> {
+        let [Branch { from: Origin::Source(source), columns, steps }] = self.branches.as_slice() else { return None };
+        Some((*source, *columns.get(steps.origin(column).filter(|_| !steps.has_hop())?)?))
     }
 }
 
@@ -125,6 +130,12 @@ impl Join {
         if side == 0 { bounds } else { bounds.reversed() }
     }
 
+    /// Whether the partners of a row on `side` mostly come before it, as an order does before its payment.
+    pub fn comes_last(&self, side: usize) -> bool {
+        let partner = Self::toward(self.bounds, side);
+        partner.greatest < -partner.least
+    }
+
     /// The time at which a result is due, less the time of its row on `side`.
     pub fn due_offsets(&self, side: usize) -> Offsets {
         let partner = Self::toward(self.reconciling, side).greatest + self.wait(1 - side);
@@ -167,10 +178,7 @@ impl View {
 
     /// Whether a result column is one of the operator's keys, which say what the row is about.
     pub fn is_key(&self, column: usize) -> bool {
-        let origin = self.finish.0.iter().rev().try_fold(column, |column, (_, step)| {
-            if let Step::Project(values) = step { values[column].column() } else { Some(column) }
-        });
-        origin.is_some_and(|origin| match &self.operator {
+        self.finish.origin(column).is_some_and(|origin| match &self.operator {
             Operator::Map => origin == 0,
             Operator::Window(window) => origin < window.keys,
             Operator::Join(join) => origin

@@ -92,6 +92,7 @@ struct Attempt<'a> {
     pipeline: &'a Pipeline,
     tx: &'a Transaction,
     resources: &'a Resources,
+    committed: &'a Snapshot,
     /// The store with the corrections made so far.
     corrected: Snapshot,
     flow: Flow,
@@ -113,6 +114,7 @@ fn attempt(
         pipeline: &pipeline,
         tx: &tx,
         resources,
+        committed: &head.snapshot,
         corrected: head.snapshot.clone(),
         flow: Flow::new(),
         report: Reconciliation::default(),
@@ -176,7 +178,12 @@ impl Attempt<'_> {
         approved: &[(String, Time)],
         remembered: &mut Memory,
     ) -> Result<range::Marker> {
-        let context = Context { tx: self.tx, pipeline: self.pipeline, room: self.resources.memory / 12 };
+        let context = Context {
+            tx: self.tx,
+            pipeline: self.pipeline,
+            committed: self.committed,
+            room: self.resources.memory / 12,
+        };
         let state = self.corrected.views.entry(view.name.clone()).or_default();
         let (marks, floor) = (state.marks, state.results.open.floor.unwrap_or(Time::MIN));
         let followed = views::maintain(context, view, state, &self.flow, marks, floor, Some(Occasion::Reconcile))?;

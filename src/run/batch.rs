@@ -2,7 +2,7 @@
 //! event logs, then the side tables and the accounts.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::FilterBuilder;
@@ -34,21 +34,27 @@ pub struct Accepted {
     pub copy_delays: Delays,
 }
 
-impl Run<'_> {
-    /// `started` is when the reading of `deliveries` began.
-    pub(super) fn batch(&mut self, deliveries: Vec<Delivery>, is_last: bool, started: Instant) -> Result<()> {
-        let tx = self.head.begin(self.clock);
-        self.batch_in(tx, deliveries, is_last, started)
-    }
+/// A batch whose files are on their way to the store.
+pub(super) struct Written {
+    tx: Transaction,
+    tallies: Vec<Tally>,
+    /// For each source, the landing files that it took from, and its watermark before.
+    files: Vec<usize>,
+    watermarks: Vec<Time>,
+    /// What reading, dedup, the views and writing took.
+    stages: [Duration; 4],
+}
 
-    pub(super) fn batch_in(
+impl Run<'_> {
+    /// All of a batch but its commit; `None` if it changes nothing. `reading` is what `deliveries` took.
+    pub(super) fn write_batch(
         &mut self,
         tx: Transaction,
         deliveries: Vec<Delivery>,
         is_last: bool,
-        started: Instant,
-    ) -> Result<()> {
-        let (pipeline, mut laps) = (self.pipeline, vec![started, Instant::now()]);
+        reading: Duration,
+    ) -> Result<Option<Written>> {
+        let (pipeline, started) = (self.pipeline, Instant::now());
         let has_rows = !deliveries.iter().all(Delivery::is_empty);
         let accepted = deliveries
             .into_par_iter()
@@ -58,9 +64,9 @@ impl Run<'_> {
         let before = views::watermarks(pipeline, &self.next);
         let idle_changes = self.move_watermarks(&tx, &mut accepted, is_last)?;
         if !has_rows && self.next == self.head.snapshot {
-            return Ok(());
+            return Ok(None);
         }
-        laps.push(Instant::now());
+        let deduplicated = Instant::now();
 
         let mut sources = std::mem::take(&mut self.next.sources);
         let after: Vec<_> =
@@ -73,18 +79,24 @@ impl Run<'_> {
         sources.extend(pipeline.sources.iter().map(|source| source.name.clone()).zip(states));
         self.next.sources = sources;
         stored?;
-        laps.push(Instant::now());
+        let maintained = Instant::now();
 
         let tallies = self.account(&tx, &accepted, &set_aside?, &before, &idle_changes)?;
         let files: Vec<_> = accepted.iter().map(|accepted| accepted.delivery.ledger.len()).collect();
         drop(accepted);
         self.keep_up(&tx)?;
+        let stages = [reading, deduplicated - started, maintained - deduplicated, maintained.elapsed()];
+        Ok(Some(Written { tx, tallies, files, watermarks: before, stages }))
+    }
+
+    pub(super) fn commit_batch(&mut self, written: Option<Written>) -> Result<()> {
+        let (Some(mut written), started) = (written, Instant::now()) else { return Ok(()) };
         // The commit would do both, but only after the batch has recorded its requests and times.
         self.head.make_ready()?;
-        tx.flush()?;
-        laps.push(Instant::now());
-        self.record(&tx, &tallies, &files, &before, &laps);
-        self.commit(tx, self.command)
+        written.tx.flush()?;
+        written.stages[3] += started.elapsed();
+        self.record(&written);
+        self.commit(written.tx, self.command)
     }
 
     /// Gives how many partitions of each source went idle or woke.
@@ -114,7 +126,7 @@ impl Run<'_> {
         for (index, (source, accepted)) in pipeline.sources.iter().zip(accepted).enumerate() {
             flow.insert(Origin::Source(index), views::as_changes(source, &accepted.events)?);
         }
-        let context = Context { tx, pipeline, room: self.batch_bytes() / 2 };
+        let context = Context { tx, pipeline, committed: &self.head.snapshot, room: self.batch_bytes() / 2 };
         for (index, view) in pipeline.views.iter().enumerate() {
             let marks = view.frontier.marks(watermarks);
             let floor = views::floor(pipeline, &self.next, view, marks);
@@ -136,9 +148,8 @@ impl Run<'_> {
     }
 
     /// A row of `system.batches` for each source. The commit's times and traffic stand on the first, so that they sum.
-    fn record(&mut self, tx: &Transaction, tallies: &[Tally], files: &[usize], watermarks: &[Time], laps: &[Instant]) {
-        let (mut traffic, mut seconds) =
-            (tx.objects.take_traffic(), laps.windows(2).map(|lap| (lap[1] - lap[0]).as_secs_f64()).collect::<Vec<_>>());
+    fn record(&mut self, Written { tx, tallies, files, watermarks, stages }: &Written) {
+        let (mut traffic, mut seconds) = (tx.objects.take_traffic(), stages.map(|stage| stage.as_secs_f64()).to_vec());
         self.next.stage_seconds.clone_from(&seconds);
         for (at, (source, tally)) in self.pipeline.sources.iter().zip(tallies).enumerate() {
             let amount = |class: usize| source.amount.map(|_| side_tables::amount_text(tally.amounts[class]));

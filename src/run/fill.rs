@@ -12,7 +12,7 @@ use super::{Run, whole_from};
 use crate::columns::{self, integers, keep, value_bytes};
 use crate::error::{Error, Result};
 use crate::operator::changes::{Changes, Comparison, Fate};
-use crate::operator::results::{Occasion, Versions};
+use crate::operator::results::{Occasion, Stamp, Versions};
 use crate::operator::{Advance, Context, Flow};
 use crate::pipeline::{Origin, View};
 use crate::query::{Copies, Events, Progress, Suspects, Tables};
@@ -59,7 +59,8 @@ impl Run<'_> {
         }
         tx.flush()?;
         let tables = Tables::new(&tx.objects, self.next.clone(), &self.resources, progress.clone())?;
-        let context = Context { tx, pipeline: self.pipeline, room: self.batch_bytes() / 2 };
+        let context =
+            Context { tx, pipeline: self.pipeline, committed: &tables.snapshot, room: self.batch_bytes() / 2 };
         let mut errors = Vec::new();
         let mut step = |flow: Flow, after, events: &[RecordBatch]| -> Result<()> {
             let outcome = views::maintain(context, view, &mut state, &flow, after, Time::MIN, None)?;
@@ -186,12 +187,8 @@ fn replace(
         }
     }
 
-    let mut versions = Versions::new(
-        tx,
-        &shapes,
-        &mut state.results,
-        Occasion::Batch(Advance { before: Default::default(), after: state.marks }),
-    );
+    let occasion = Occasion::Batch(Advance { before: Default::default(), after: state.marks });
+    let mut versions = Versions::new(Stamp { tx, tables: &shapes, occasion }, &mut state.results);
     for (old, new) in old.0.into_iter().zip(new.0) {
         let mut comparison = Comparison::new(columns::concat(schema, &old.load()?)?, key, 0.0);
         for rows in new.batches()? {

@@ -115,16 +115,18 @@ impl<'a> Run<'a> {
             let bytes_left = |intakes: &[Intake]| intakes.iter().map(|intake| intake.bytes_left()).sum::<u64>();
             let mut bytes = bytes_left(&intakes);
             options.progress.expect(bytes);
+            let (files, mut written) = (options.max_batch_files.unwrap_or(usize::MAX).max(1), None);
             loop {
                 let started = Instant::now();
-                let files = options.max_batch_files.unwrap_or(usize::MAX).max(1);
-                let deliveries = ingest::take(&mut intakes, run.batch_bytes(), files, run.clock, run.next.seed)?;
-                let is_last = files_left(&intakes) == 0;
-                run.batch(deliveries, is_last, started)?;
+                let deliveries = ingest::take(&mut intakes, run.batch_bytes(), files, run.clock, run.next.seed);
+                let (reading, is_last) = (started.elapsed(), files_left(&intakes) == 0);
+                // The batch before has had this time to get its files to the store.
+                run.commit_batch(written)?;
+                written = run.write_batch(run.head.begin(run.clock), deliveries?, is_last, reading)?;
                 options.progress.advance(std::mem::replace(&mut bytes, bytes_left(&intakes)) - bytes);
                 if is_last || options.stop.load(Ordering::Relaxed) {
                     run.summary.add_findings(run.pipeline, intakes.into_iter().map(|intake| intake.findings));
-                    return Ok(());
+                    return run.commit_batch(written);
                 }
             }
         })
@@ -146,7 +148,8 @@ impl<'a> Run<'a> {
                 });
                 taken.map_err(|stop: Stop| Error::Usage(format!("cannot take the rows of {name}: {stop}")))?;
             }
-            run.batch(deliveries, true, started)
+            let written = run.write_batch(run.head.begin(run.clock), deliveries, true, started.elapsed())?;
+            run.commit_batch(written)
         })
     }
 

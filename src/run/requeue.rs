@@ -75,7 +75,8 @@ impl Run<'_> {
         state.quarantine.edit(&tx, &shape.folder, Period::ALL, |file| {
             Ok(remaining.get(&file.path).cloned().unwrap_or_else(|| vec![file.clone()]))
         })?;
-        self.batch_in(tx, deliveries, next.is_none(), started).map(|()| next)
+        let written = self.write_batch(tx, deliveries, next.is_none(), started.elapsed())?;
+        self.commit_batch(written).map(|()| next)
     }
 
     /// Adds the quarantined `rows` that are now valid to `delivery`, and gives `rows` with those marked.

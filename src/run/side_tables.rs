@@ -43,7 +43,7 @@ impl Run<'_> {
     ) -> Result<Vec<Tally>> {
         let (pipeline, mut tallies) = (self.pipeline, Vec::new());
         for (view, set_aside) in pipeline.views.iter().zip(set_aside) {
-            let context = Context { tx, pipeline, room: 0 };
+            let context = Context { tx, pipeline, committed: &self.head.snapshot, room: 0 };
             self.list_errors(tx, view, &[errors(context, view, set_aside, |source| &accepted[source].events)?])?;
         }
         for (index, (source, accepted)) in pipeline.sources.iter().zip(accepted).enumerate() {

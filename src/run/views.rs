@@ -94,7 +94,7 @@ pub fn publish(
     occasion: Occasion,
 ) -> Result<(Changes, usize)> {
     let tables = ViewTables::new(&view.name, state);
-    let mut versions = Versions::new(context.tx, &tables, &mut state.results, occasion);
+    let mut versions = Versions::new(Stamp { tx: context.tx, tables: &tables, occasion }, &mut state.results);
     Ok((versions.publish(changes, context.room)?, versions.finish()?))
 }
 

@@ -3,9 +3,11 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::TableShape;
-use super::table::FILE_BYTES;
 use crate::error::Result;
 use crate::store::{DataFile, Encoder, Rows, Transaction};
+
+/// A file is closed once it has this many.
+const CLOSING_BYTES: usize = 32 << 20;
 
 pub struct Appender<'a> {
     tx: &'a Transaction,
@@ -45,7 +47,7 @@ impl<'a> Appender<'a> {
                 self.tx.open(&self.shape.folder, rows, self.shape.layout())?
             }
         };
-        if file.bytes() >= FILE_BYTES {
+        if file.bytes() >= CLOSING_BYTES {
             return self.close(file);
         }
         self.files().open.push(file);

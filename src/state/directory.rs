@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use crate::error::Result;
-use crate::sorted::Scale;
+use crate::sorted::{Scale, slot_starts};
 use crate::store::{DataFile, Reader};
 
 const ROWS_PER_BUCKET: u64 = 8;
@@ -26,14 +26,9 @@ fn bucket_count(rows: u64) -> u64 {
 pub fn build(hashes: &[u64]) -> Vec<u8> {
     let buckets = bucket_count(hashes.len() as u64);
     let scale = Scale::new(hashes[0], hashes[hashes.len() - 1], buckets);
-    let mut counts = vec![0u32; buckets as usize + 1];
-    hashes.iter().for_each(|&hash| counts[scale.of(hash) as usize] += 1);
-    let mut directory = Vec::with_capacity(counts.len() * 4 + (hashes.len() + LANES) * 2);
-    let mut start = 0u32;
-    for count in counts {
-        directory.extend(start.to_le_bytes());
-        start += count;
-    }
+    let starts = slot_starts(hashes.iter().map(|&hash| scale.of(hash) as usize), buckets as usize + 1);
+    let mut directory = Vec::with_capacity(starts.len() * 4 + (hashes.len() + LANES) * 2);
+    directory.extend(starts.into_iter().flat_map(u32::to_le_bytes));
     directory.extend(hashes.iter().flat_map(|&hash| (hash as u16).to_le_bytes()));
     directory.extend([0; LANES * 2]);
     directory

@@ -80,7 +80,11 @@ impl Shape {
 
     /// `rows` without their hashes.
     pub(super) fn payload(&self, rows: &Chunked) -> Result<Chunked> {
-        rows.project(&Vec::from_iter(1..self.schema.fields().len()))
+        rows.project(&self.payload_columns())
+    }
+
+    pub(super) fn payload_columns(&self) -> Vec<usize> {
+        (1..self.schema.fields().len()).collect()
     }
 
     /// Writes `rows`, which are led by their hashes, as a segment's parts.
@@ -202,10 +206,6 @@ impl Index {
             stays
         });
         self.segments.len() < before
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.segments.is_empty()
     }
 
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {

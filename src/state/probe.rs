@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 use rayon::prelude::*;
 
 use super::directory::{Directory, Match};
-use super::index::{Index, Segment, unmoved};
+use super::index::{Index, Segment, Shape, unmoved};
 use crate::chunked::Chunked;
 use crate::columns::{compacted, integers, row_count};
 use crate::error::Result;
@@ -52,7 +52,8 @@ impl Index {
         let newest_old = old.map(|segment| segment.expiries.to).max();
         let few = newest_old.map(|time| probe.wanting(time, 0..probe.hashes.len() as u32)).unwrap_or_default();
 
-        let found = self.parts().into_par_iter().map(|(segment, part)| {
+        // The newest have the most matches, so they go first and the cores finish together.
+        let found = self.parts().into_par_iter().rev().with_max_len(1).map(|(segment, part)| {
             let start = probe.hashes.partition_point(|&hash| hash < part.least.max(segment.from));
             let end = probe.hashes.partition_point(|&hash| hash <= part.greatest).max(start);
             let timely = is_too_old_for_some(segment).then(|| {
@@ -71,7 +72,7 @@ impl Index {
             }
             read(segment, &reader, matches).map(Some)
         });
-        found.filter_map(Result::transpose).collect()
+        Ok(found.collect::<Result<Vec<_>>>()?.into_iter().rev().flatten().collect())
     }
 
     /// Every row with one of the probe's hashes, and a few others, oldest first. Each batch is in hash order.
@@ -87,11 +88,11 @@ impl Index {
     pub fn match_up(
         &self,
         objects: &Objects,
-        schema: &SchemaRef,
+        shape: &Shape,
         probe: &Probe<'_>,
         checks: &[i64],
     ) -> Result<(Chunked, Vec<Match>)> {
-        let payload = Arc::new(schema.project(&Vec::from_iter(1..schema.fields().len()))?);
+        let payload = Arc::new(shape.schema.project(&shape.payload_columns())?);
         let found = self.ask(objects, probe, |_, reader, mut matches| {
             let rows = reader.rows_in(&payload, &ranges(&matches))?;
             let stored = rows.iter().map(|rows| integers(rows.column(0))).collect::<Vec<_>>().concat();

@@ -13,7 +13,7 @@ use crate::store::{DataFile, Layout, Objects, Reader, Rows, Transaction};
 use crate::time::{Period, Revision, Span};
 
 /// In memory; a batch's rows become several files, which are encoded side by side.
-pub(super) const FILE_BYTES: usize = 32 << 20;
+const FILE_BYTES: usize = 32 << 20;
 /// Looking up one event reads a page of each column.
 const PAGE_ROWS: usize = 2048;
 const MERGED_BYTES: u64 = 16 << 20;

@@ -16,6 +16,7 @@ use object_store::{
 };
 use tempfile::TempPath;
 
+use super::encode::BLOCK;
 use crate::disk;
 
 #[derive(Debug)]
@@ -65,8 +66,9 @@ impl Staged {
     /// Past the system's cache. Where the file system or the bytes' alignment rules that out, through it;
     /// an error with another cause comes again.
     pub fn extend_uncached(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let is_whole_blocks = bytes.len().is_multiple_of(BLOCK);
         let mut write = |is_direct| disk::set_direct(&self.file, is_direct).and_then(|()| self.extend(bytes));
-        write(true).or_else(|_| write(false))
+        if is_whole_blocks { write(true).or_else(|_| write(false)) } else { write(false) }
     }
 
     pub fn place(self, mode: &PutMode) -> io::Result<()> {

@@ -1,6 +1,11 @@
 //! What only batches of many thousand rows do: pairs written as they are made, files that pass the
-//! system's cache by, and sources that keep in step through a backlog.
+//! system's cache by, columns decoded side by side, and sources that keep in step through a backlog.
 
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+
+use crate::spellings::parquet;
 use crate::support::{Project, minute};
 
 const PIPELINE: &str = "
@@ -55,4 +60,37 @@ fn a_backlog_takes_sources_of_unlike_sizes_in_step() {
         newest("payments")
     ));
     assert!(gaps.len() >= 3 && gaps.iter().all(|is_small| is_small == "true"), "{gaps:?}");
+}
+
+#[test]
+fn many_orders_that_come_after_their_payments_get_each_its_own() {
+    let project = Project::new(PIPELINE);
+    let paid: Vec<_> = (0..100_000).filter(|n| n % 10 > 0).collect();
+    land(&project, "orders", "note", &[0], |n| n.to_string());
+    for numbers in paid.chunks(40_000) {
+        land(&project, "payments", "amount", numbers, |n| n.to_string());
+        project.ok(&Project::run_at(10));
+    }
+    land(&project, "orders", "note", &Vec::from_iter((1..100_000).rev()), |n| n.to_string());
+    project.says(0, &Project::run_at(11), &["paid: 90000 new row versions"]);
+    assert_eq!(project.rows("SELECT count(*) FROM paid WHERE note::BIGINT = amount"), ["90000"]);
+}
+
+#[test]
+fn the_columns_of_a_long_row_group_stay_in_line() {
+    let project = Project::new(PIPELINE);
+    let text = |each: fn(i64) -> String| Arc::new(StringArray::from_iter_values((0..100_000).map(each))) as ArrayRef;
+    let columns = [
+        ("note", text(|n| n.to_string())),
+        ("unused", Arc::new(Int64Array::from_iter_values(0..100_000))),
+        ("t", text(|n| if n == 70_000 { "never".into() } else { minute(n / 10_000).to_string() })),
+        ("id", text(|n| format!("order {n}"))),
+    ];
+    project.write("orders/1.parquet", parquet(&RecordBatch::try_from_iter(columns).unwrap(), "snappy"));
+    land(&project, "payments", "amount", &[0], |n| n.to_string());
+    project.ok(&Project::run_at(10));
+    let in_line = "SELECT count(*) FROM orders WHERE id = 'order ' || note AND _row = note::BIGINT + 1";
+    assert_eq!(project.rows(in_line), ["99999"]);
+    let raw = r#"{"note":"70000","t":"never","id":"order 70000"}"#;
+    assert_eq!(project.rows("SELECT _row, raw FROM orders_quarantine"), [format!("70001 | {raw}")]);
 }

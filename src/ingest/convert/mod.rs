@@ -294,7 +294,9 @@ impl Converter<'_> {
         };
         match kind {
             Decimal128(precision, _) => {
-                values.as_primitive::<Decimal128Type>().validate_decimal_precision(*precision).ok().map(|()| values)
+                let (all, limit) =
+                    (values.as_primitive::<Decimal128Type>().values(), 10u128.pow(u32::from(*precision)));
+                all.iter().all(|value| value.unsigned_abs() < limit).then_some(values)
             }
             _ => Some(values),
         }

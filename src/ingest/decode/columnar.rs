@@ -1,20 +1,24 @@
 //! Parquet and Arrow IPC files. A large one is never held in memory whole.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, make_array};
 use arrow::buffer::NullBuffer;
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow::datatypes::{DataType, Fields, Schema, TimeUnit};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use bytes::Bytes;
 use datafusion::datasource::file_format::parquet::{Int96Coercer, transform_schema_to_view};
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
+use rayon::prelude::*;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::records::convert_inner;
@@ -22,6 +26,7 @@ use super::{Decoded, Next, Sink, Stop, Task, Tasks, converter, locate, unclaimed
 use crate::columns::{self, CHUNK_ROWS};
 use crate::ingest::convert::plain_name;
 use crate::ingest::discover::LandingFile;
+use crate::ingest::feed::guarded;
 use crate::ingest::ledger::Position;
 use crate::pipeline::{Format, Source};
 use crate::{disk, json};
@@ -32,6 +37,7 @@ const WHOLE_LOCAL_BYTES: u64 = 1 << 20;
 const WHOLE_REMOTE_BYTES: u64 = 32 << 20;
 const TASK_ROWS: usize = 1 << 19;
 const TASK_BYTES: usize = 64 << 20;
+const COLUMN_SHARES: usize = 8;
 
 /// A file's bytes, for reading in any order from any thread.
 #[derive(Clone)]
@@ -204,28 +210,55 @@ impl Tasks for ParquetTasks {
             let (source, content, metadata) = (self.source.clone(), self.content.clone(), self.metadata.clone());
             let decode = move |sink: &mut Sink<'_>| {
                 let names: Vec<_> = metadata.schema().fields().iter().map(|field| field.name().clone()).collect();
-                let wanted: Vec<_> =
-                    source.columns.iter().filter_map(|column| locate(column, &names)).map(|(at, _)| at).collect();
-                // If every row is bound for the quarantine, it keeps all their columns for a requeue.
-                let lacks_required =
-                    source.columns.iter().any(|column| column.required && locate(column, &names).is_none());
-                let projection = if lacks_required {
-                    ProjectionMask::all()
-                } else {
-                    ProjectionMask::roots(metadata.parquet_schema(), wanted)
+                let reader = |columns: &[usize]| {
+                    let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(content.clone(), metadata.clone())
+                        .with_projection(ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied()))
+                        .with_batch_size(CHUNK_ROWS)
+                        .with_row_groups(vec![index]);
+                    if length == rows { reader } else { reader.with_offset(skip).with_limit(length) }.build()
                 };
-                let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(content, metadata)
-                    .with_projection(projection)
-                    .with_batch_size(CHUNK_ROWS);
-                let reader = reader.with_row_groups(vec![index]);
-                let mut reader =
-                    if length == rows { reader } else { reader.with_offset(skip).with_limit(length) }.build()?;
-                reader.try_for_each(|rows| decode_typed(&source, &rows?, &names, sink))
+                // A core with no task of its own takes some of this one's columns. Downloaders have no such help.
+                let is_shared = length > CHUNK_ROWS && rayon::current_thread_index().is_some();
+                let (wanted, most) = (wanted_columns(&source, &names), if is_shared { COLUMN_SHARES } else { 1 });
+                let shares = wanted.chunks(wanted.len().div_ceil(most).max(1));
+                let shares = shares.chain(wanted.is_empty().then_some(&[][..]));
+                let mut readers = shares.map(reader).collect::<Result<Vec<_>, _>>()?;
+                while let Some(rows) = next_of_all(&mut readers)? {
+                    decode_typed(&source, &rows, &names, sink)?;
+                }
+                Ok(())
             };
             return Ok(Next::Task(Task { decode: Box::new(decode), reaches: self.at }));
         }
         Ok(Next::End)
     }
+}
+
+/// Which of a file's columns `names` to read, in the file's order.
+fn wanted_columns(source: &Source, names: &[String]) -> Vec<usize> {
+    // If every row is bound for the quarantine, it keeps all their columns for a requeue.
+    if source.columns.iter().any(|column| column.required && locate(column, names).is_none()) {
+        return (0..names.len()).collect();
+    }
+    let wanted = source.columns.iter().filter_map(|column| locate(column, names)).map(|(at, _)| at);
+    BTreeSet::from_iter(wanted).into_iter().collect()
+}
+
+/// The next rows, with the columns of all the `readers`.
+fn next_of_all(readers: &mut [ParquetRecordBatchReader]) -> Result<Option<RecordBatch>, Stop> {
+    if let [only] = readers {
+        return Ok(only.next().transpose()?);
+    }
+    let shares = readers.par_iter_mut().map(|reader| guarded(|| Ok(reader.next().transpose()?)));
+    let shares: Vec<_> = shares.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect();
+    if shares.is_empty() {
+        return Ok(None);
+    } else if shares.len() < readers.len() {
+        return Err(Stop::Undecodable("its columns have different numbers of rows".into()));
+    }
+    let fields: Fields = shares.iter().flat_map(|share| share.schema_ref().fields().iter().cloned()).collect();
+    let all = shares.iter().flat_map(|share| share.columns().iter().cloned()).collect();
+    Ok(Some(RecordBatch::try_new(Arc::new(Schema::new(fields)), all)?))
 }
 
 struct ArrowTasks {

@@ -1,7 +1,7 @@
 //! A join side's rows in memory, with the order by key in which they meet the other side's.
 
 use arrow::array::Array;
-use arrow::buffer::ScalarBuffer;
+use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::compute::is_not_null;
 use rayon::prelude::*;
 
@@ -13,6 +13,7 @@ use crate::hash::Hashes;
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind};
 use crate::sorted::{Sorted, picked};
+use crate::time::Time;
 
 /// Rows, and the order by hash, check and time of those that can match.
 #[derive(Clone)]
@@ -28,24 +29,31 @@ pub struct Keyed {
 pub struct Delta {
     pub removed: Keyed,
     pub added: Keyed,
+    /// Rows before this are too late, and do not count.
+    pub floor: Time,
 }
 
 impl Keyed {
-    pub fn of(rows: Chunked, layout: &Layout, seed: u64) -> Result<Self> {
+    /// Rows before `floor` match nothing.
+    pub fn of(rows: Chunked, layout: &Layout, seed: u64, floor: Time) -> Result<Self> {
         let keys = rows.project(&layout.keys)?;
         let hashes = keys.batches().par_iter().map(|keys| Hashes::of(keys.columns(), seed));
         let hashes = hashes.collect::<Result<Vec<_>>>()?;
         let mut order = Sorted::of(hashes.iter().map(|hashes| hashes.high.as_slice()));
         let mut checks = Vec::with_capacity(rows.len());
         hashes.into_iter().for_each(|hashes| checks.extend(hashes.low.into_iter().map(u64::cast_signed)));
+        let times = rows.column(layout.time)?;
+        let times = micros(&times);
+        let mut can_match = BooleanBuffer::collect_bool(times.len(), |row| Time(times[row]) >= floor);
         for key in 0..layout.keys.len() {
             if keys.batches().iter().any(|keys| keys.column(key).logical_null_count() > 0) {
-                let present = is_not_null(&keys.column(key)?)?;
-                order.retain(|row| present.value(row));
+                can_match = &can_match & is_not_null(&keys.column(key)?)?.values();
             }
         }
-        let (checks, times) =
-            (picked(&checks, &order.positions), picked(micros(&rows.column(layout.time)?), &order.positions));
+        if can_match.count_set_bits() < times.len() {
+            order.retain(|row| can_match.value(row));
+        }
+        let (checks, times) = rayon::join(|| picked(&checks, &order.positions), || picked(times, &order.positions));
         Ok(Self::new(rows, order, checks, times))
     }
 
@@ -67,7 +75,7 @@ impl Keyed {
 impl Delta {
     /// A row with a NULL time has no deadline and no partner, so on an outer side it passes at once.
     pub fn read(feeder: &Feeder<'_>, layout: &Layout, changes: &Changes) -> Result<Self> {
-        let seed = feeder.context.tx.seed;
+        let (seed, floor) = (feeder.context.tx.seed, feeder.floor(layout.side));
         let read = |kind: Kind| {
             let rows = Chunked::new(&layout.schema, feeder.collect(layout.side, kind)?).map(|rows| {
                 let (times, mut timed) = (rows.column(layout.time), rows.clone());
@@ -81,9 +89,9 @@ impl Delta {
                 all[layout.width + 2] = layout.deadlines(&all[layout.time]);
                 columns::batch(&layout.schema, all)
             });
-            Keyed::of(rows?, layout, seed)
+            Keyed::of(rows?, layout, seed, floor)
         };
-        Ok(Self { removed: read(Kind::Removed)?, added: read(Kind::Added)? })
+        Ok(Self { removed: read(Kind::Removed)?, added: read(Kind::Added)?, floor })
     }
 
     pub fn of(&self, kind: Kind) -> &Keyed {
@@ -95,6 +103,6 @@ impl Delta {
             return Ok(self.added.clone());
         }
         let both = [self.removed.rows.batches(), self.added.rows.batches()].concat();
-        Keyed::of(Chunked::new(&layout.schema, both), layout, seed)
+        Keyed::of(Chunked::new(&layout.schema, both), layout, seed, self.floor)
     }
 }

@@ -3,6 +3,7 @@
 //! NULL-padded result changes in the same batch as its pairs.
 
 mod keyed;
+mod logged;
 mod outer;
 mod pairs;
 mod side;
@@ -14,7 +15,7 @@ use self::keyed::{Delta, Keyed};
 use self::pairs::{Flags, Pairing};
 use super::Feeder;
 use super::changes::{Changes, Kind};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::pipeline::Join;
 use crate::state::{Index, JoinSideState};
 
@@ -35,16 +36,15 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
     let tx = feeder.context.tx;
     let stored = states.clone();
     let fetch = |side: usize, probes: &Keyed| {
-        layouts[side].fetch(tx, &stored[side].rows, &layouts[1 - side], probes, &deltas[side].removed)
+        layouts[side].fetch(feeder.context, &stored[side].rows, &layouts[1 - side], probes, &deltas[side])
     };
     let [left, right] = states.each_mut().map(|state| (&mut state.rows, (&mut state.waiting, &mut state.overdue)));
 
     let kept = both(|side| fetch(side, &deltas[1 - side].all(&layouts[1 - side], tx.seed)?))?;
-    let is_sought = kept.each_ref().map(|kept| kept.rows.len() > 0);
     let pair_all = |kind: Kind| -> Result<[Paired; 2]> {
         let delta = [deltas[0].of(kind), deltas[1].of(kind)];
         let paired = [0, 1].map(|side| Paired { delta: Flags::new(delta[side]), kept: Flags::new(&kept[side]) });
-        let pairing = Pairing { feeder, join, output: Some((changes, kind)) };
+        let pairing = Pairing { feeder, join, layouts: &layouts, output: Some((changes, kind)) };
         let sets = [
             [(delta[0], &paired[0].delta), (delta[1], &paired[1].delta)],
             [(delta[0], &paired[0].delta), (&kept[1], &paired[1].kept)],
@@ -53,16 +53,7 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
         sets.into_par_iter().try_for_each(|sides| pairing.run(sides))?;
         Ok(paired)
     };
-    // Following unmatched rows keeps only one core busy, so the larger side's writing waits for it.
-    let store = |side: usize, index: &mut Index| layouts[side].store(feeder, index, &deltas[side], is_sought[side]);
-    let mut indexes = [(0, left.0), (1, right.0)];
-    indexes.sort_by_key(|(side, _)| layouts[*side].stored_values(&deltas[*side]));
-    let [smaller, larger] = indexes;
-    let (stored_smaller, paired) = rayon::join(
-        || store(smaller.0, smaller.1),
-        || Ok::<_, Error>((pair_all(Kind::Removed)?, pair_all(Kind::Added)?)),
-    );
-    let (before, after) = stored_smaller.and(paired)?;
+    let (before, after) = (pair_all(Kind::Removed)?, pair_all(Kind::Added)?);
 
     let follow_unmatched = || -> Result<()> {
         let sides = [left.1, right.1].into_iter().zip(kept).enumerate();
@@ -72,7 +63,7 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
                 let unused = Flags::new(&partners);
                 let mut sides = [(rows, &flags), (&partners, &unused)];
                 sides.swap(0, side);
-                Pairing { feeder, join, output: None }.run(sides).map(|()| flags)
+                Pairing { feeder, join, layouts: &layouts, output: None }.run(sides).map(|()| flags)
             };
             let outer = outer::Outer { feeder, layout: &layouts[side], changes };
             let paired = [&before[side], &after[side]];
@@ -82,6 +73,9 @@ pub fn step(feeder: &Feeder<'_>, join: &Join, states: &mut [JoinSideState; 2], c
         }
         Ok(())
     };
-    let (followed, stored_larger) = rayon::join(follow_unmatched, || store(larger.0, larger.1));
-    followed.and(stored_larger)
+    // Following unmatched rows keeps only one core busy, so the indexes are written beside it.
+    let store = |(side, index): (usize, &mut Index)| layouts[side].store(feeder, index, &deltas[side]);
+    let (followed, stored) =
+        rayon::join(follow_unmatched, || [left.0, right.0].into_par_iter().enumerate().try_for_each(store));
+    followed.and(stored)
 }

@@ -3,7 +3,6 @@
 //! watermark reads only the rows that it passes.
 
 use arrow::array::RecordBatch;
-use hashbrown::HashSet;
 
 use super::Paired;
 use super::keyed::{Delta, Keyed};
@@ -12,6 +11,7 @@ use super::side::Layout;
 use crate::chunked::{Chunked, Selection};
 use crate::columns::{self, keep, keys, micros};
 use crate::error::Result;
+use crate::keymap::KeySet;
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind, state, state_at, state_column, states};
 use crate::state::{Marks, Timeline};
@@ -36,8 +36,8 @@ struct ByDeadline {
     after: RecordBatch,
 }
 
-/// Some rows, and which of them are meant.
-type Chosen<'a> = (&'a Keyed, &'a (dyn Fn(usize) -> bool + Sync));
+/// Some rows, the earliest deadline that counts, and which of them are meant.
+type Chosen<'a> = (&'a Keyed, Time, &'a (dyn Fn(usize) -> bool + Sync));
 
 impl Outer<'_> {
     /// The rows that are at one of `stages` by `marks`. EARLY here means not yet shown.
@@ -63,16 +63,22 @@ impl Outer<'_> {
         let is_doubtful =
             |row: usize| stage(row) != state::FINAL && (lost(row) || gained(row) && stage(row) == state::ON_TIME);
         let doubtful: Vec<_> = (0..deadlines.len()).filter(|&row| is_doubtful(row)).map(|row| row as u32).collect();
-        let doubted = Keyed::of(Chunked::of(kept.rows.take(&doubtful)?), self.layout, self.feeder.context.tx.seed)?;
+        let doubted = Chunked::of(kept.rows.take(&doubtful)?);
+        let doubted = Keyed::of(doubted, self.layout, self.feeder.context.tx.seed, Time::MIN)?;
         let partnered = has_kept_partner(&doubted)?;
         let mut steady = vec![false; deadlines.len()];
         doubtful.iter().enumerate().for_each(|(at, &row)| steady[row as usize] = partnered.get(at));
 
         let can_change = |row: usize| !steady[row] && stage(row) != state::FINAL;
-        let matched: [Chosen<'_>; 2] =
-            [(&delta.removed, &|row| !before.delta.get(row)), (kept, &|row| gained(row) && can_change(row))];
-        let unmatched: [Chosen<'_>; 2] =
-            [(&delta.added, &|row| !after.delta.get(row)), (kept, &|row| lost(row) && can_change(row))];
+        let floor = delta.floor + self.layout.wait;
+        let matched: [Chosen<'_>; 2] = [
+            (&delta.removed, floor, &|row| !before.delta.get(row)),
+            (kept, Time::MIN, &|row| gained(row) && can_change(row)),
+        ];
+        let unmatched: [Chosen<'_>; 2] = [
+            (&delta.added, floor, &|row| !after.delta.get(row)),
+            (kept, Time::MIN, &|row| lost(row) && can_change(row)),
+        ];
         Ok(Transitions {
             matched: self.by_deadline(matched, marks.before.closed)?,
             unmatched: self.by_deadline(unmatched, marks.after.closed)?,
@@ -81,13 +87,13 @@ impl Outer<'_> {
 
     fn by_deadline(&self, chosen: [Chosen<'_>; 2], closed: Time) -> Result<ByDeadline> {
         let (mut among, mut before, mut after) = (Vec::new(), Vec::new(), Vec::new());
-        for (keyed, is_meant) in chosen {
+        for (keyed, floor, is_meant) in chosen {
             let (first, had, mut past) = (columns::row_count(&among), before.len(), Vec::new());
             before.reserve(keyed.rows.len());
             for (rows, own) in keyed.rows.batches().iter().zip(keyed.rows.ranges()) {
                 for (row, &deadline) in own.zip(micros(rows.column(self.layout.width + 2))) {
                     // Without a branch, since which rows are meant cannot be predicted.
-                    let (is_meant, is_past) = (is_meant(row), Time(deadline) < closed);
+                    let (is_meant, is_past) = (is_meant(row) & (Time(deadline) >= floor), Time(deadline) < closed);
                     before.push((first + row) as u32);
                     before.truncate(before.len() - usize::from(!is_meant | is_past));
                     if is_past && is_meant {
@@ -132,11 +138,11 @@ impl Outer<'_> {
         let matched_late = Selection::of(matched_late);
 
         // Of the rows that the watermark passes, those that this batch has dealt with already.
-        let passed = |removals: &Selection, period: Period| -> Result<HashSet<_>> {
-            Ok(keys(&removals.within(0, period).copied()?, 1).collect())
+        let passed = |removals: &Selection, period: Period| {
+            removals.within(0, period).copied().map(|rows| KeySet::of(&[rows], 1))
         };
-        let without = |rows: &RecordBatch, gone: &HashSet<_>| {
-            let stays: Vec<_> = keys(rows, shape.key).map(|key| !gone.contains(&key)).collect();
+        let without = |rows: &RecordBatch, gone: &KeySet| {
+            let stays: Vec<_> = keys(rows, shape.key).map(|key| !gone.contains(key)).collect();
             keep(rows, |row| stays[row])
         };
 

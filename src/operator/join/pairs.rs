@@ -10,13 +10,13 @@ use arrow::compute::filter_record_batch;
 use rayon::prelude::*;
 
 use super::keyed::Keyed;
-use super::side::joined;
-use crate::columns::{CHUNK_ROWS, micros, time_column};
+use super::side::{Layout, joined};
+use crate::columns::{CHUNK_ROWS, even_pieces, micros, time_column};
 use crate::error::Result;
 use crate::operator::Feeder;
 use crate::operator::changes::{Changes, Kind, state_column, states};
 use crate::pipeline::{Join, Offsets};
-use crate::sorted::seek;
+use crate::sorted::{picked, seek};
 use crate::time::Time;
 
 /// For each row, whether it has been in a pair.
@@ -45,7 +45,11 @@ impl Partners {
                 if other.hashes.get(start) != Some(&hash) {
                     continue;
                 }
-                let end = hash.checked_add(1).map_or(other.hashes.len(), |next| seek(&other.hashes, start, next));
+                let end = match hash.checked_add(1) {
+                    _ if other.hashes.get(start + 1) != Some(&hash) => start + 1,
+                    Some(next) => seek(&other.hashes, start, next),
+                    None => other.hashes.len(),
+                };
                 let (check, time) = (own.checks[at], Time(own.times[at]));
                 let with_key = between(&other.checks, start..end, check, check);
                 let timely = between(&other.times, with_key, (time + toward.least).0, (time + toward.greatest).0);
@@ -73,6 +77,7 @@ fn between(values: &[i64], range: Range<usize>, least: i64, greatest: i64) -> Ra
 pub struct Pairing<'a> {
     pub feeder: &'a Feeder<'a>,
     pub join: &'a Join,
+    pub layouts: &'a [Layout; 2],
     /// Where the pairs go, if more is wanted than the flags.
     pub output: Option<(&'a Changes, Kind)>,
 }
@@ -86,33 +91,43 @@ impl Pairing<'_> {
         let partners = Partners::find(own, other, Join::toward(self.join.matching, leader));
         let piece = own.rows.len().div_ceil(2 * rayon::current_num_threads()).clamp(1024, CHUNK_ROWS);
         // Rows of one batch are quicker to gather.
-        let pieces = own.rows.ranges().flat_map(|batch| {
-            let piece = batch.len().div_ceil(batch.len().div_ceil(piece).max(1)).max(1);
-            batch.clone().step_by(piece).map(move |start| start..batch.end.min(start + piece))
-        });
+        let pieces = own.rows.ranges().flat_map(|batch| even_pieces(batch, piece));
         pieces.collect::<Vec<_>>().into_par_iter().try_for_each(|rows| {
-            let mut candidates = [Vec::new(), Vec::new()];
+            let (mut leading, mut places) = (Vec::new(), Vec::new());
             for row in rows {
-                for &partner in &other.positions[partners.of(row)] {
-                    candidates[leader].push(row as u32);
-                    candidates[1 - leader].push(partner);
-                    if candidates[0].len() == CHUNK_ROWS {
-                        self.finish(sides, std::mem::take(&mut candidates))?;
+                for place in partners.of(row) {
+                    leading.push(row as u32);
+                    places.push(place as u32);
+                    if leading.len() == CHUNK_ROWS {
+                        self.finish(sides, leader, std::mem::take(&mut leading), &std::mem::take(&mut places))?;
                     }
                 }
             }
-            self.finish(sides, candidates)
+            self.finish(sides, leader, leading, &places)
         })
     }
 
-    /// Tests the rest of the condition on candidate pairs, and flags and emits those that pass.
-    fn finish(&self, sides: Sides<'_>, candidates: [Vec<u32>; 2]) -> Result<()> {
-        let gather = |side: usize| -> Result<_> {
-            let (_, mut values, _) = sides[side].0.rows.take(&candidates[side])?.into_parts();
+    /// Tests the rest of the condition on candidate pairs, and flags and emits those that pass. They are
+    /// the `leading` rows of the side `leader`, each with the row at one of `places` in the other's order.
+    fn finish(&self, sides: Sides<'_>, leader: usize, leading: Vec<u32>, places: &[u32]) -> Result<()> {
+        if leading.is_empty() {
+            return Ok(());
+        }
+        let (own, other) = (sides[leader].0, sides[1 - leader].0);
+        let mut candidates = [leading, picked(&other.positions, places)];
+        let (_, led, _) = own.rows.take(&candidates[0])?.into_parts();
+        // The other side's rows lie all over memory, so as little as can be is gathered from them.
+        let partners =
+            self.layouts[1 - leader].assembled(other.rows.picker(&candidates[1]), &self.layouts[leader], |column| {
+                Ok(led[column].clone())
+            })?;
+        let mut both = [led, partners].map(|mut values| {
             let metadata = values.split_off(values.len() - 2);
-            Ok((values, metadata[0].clone(), metadata[1].clone()))
-        };
-        let (left, right) = (gather(0)?, gather(1)?);
+            (values, metadata[0].clone(), metadata[1].clone())
+        });
+        both.swap(0, leader);
+        candidates.swap(0, leader);
+        let [left, right] = both;
         let due = time_column(
             micros(&left.1).iter().zip(micros(&right.1)).map(|(left, right)| *left.max(right)).collect::<Vec<_>>(),
         );

@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 
 use crate::chunked::{Chunked, Selection};
-use crate::columns::CHUNK_ROWS;
+use crate::columns::{CHUNK_ROWS, even_pieces};
 use crate::error::Result;
 
 pub enum Rows {
@@ -27,8 +27,7 @@ pub struct Shuffled {
 impl Shuffled {
     /// Even shares of at most `most` rows.
     pub fn shares(&self, most: usize) -> Vec<Self> {
-        let all = self.rest.len();
-        let shares = pieces(0..all, all.div_ceil(all.div_ceil(most).max(1)).max(1)).map(|share| Self {
+        let shares = even_pieces(0..self.rest.len(), most).map(|share| Self {
             schema: self.schema.clone(),
             leading: self.leading.iter().map(|column| column.slice(share.start, share.len())).collect(),
             rest: Selection {
@@ -38,10 +37,6 @@ impl Shuffled {
         });
         shares.collect()
     }
-}
-
-fn pieces(rows: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    rows.clone().step_by(most).map(move |start| start..rows.end.min(start + most))
 }
 
 impl Rows {
@@ -80,11 +75,11 @@ impl Rows {
     pub(super) fn groups(&self) -> Vec<Range<usize>> {
         match self {
             Self::Picked(rows) | Self::Shuffled(Shuffled { rest: rows, .. }) => {
-                pieces(0..rows.len(), CHUNK_ROWS).collect()
+                even_pieces(0..rows.len(), CHUNK_ROWS).collect()
             }
             Self::All(rows) => {
                 let mut groups: Vec<Range<usize>> = Vec::new();
-                for batch in rows.ranges().flat_map(|batch| pieces(batch, CHUNK_ROWS)) {
+                for batch in rows.ranges().flat_map(|batch| even_pieces(batch, CHUNK_ROWS)) {
                     match groups.last_mut().filter(|last| last.len() < Self::LEAST_GROUP) {
                         Some(last) => last.end = batch.end,
                         None => groups.push(batch),
