@@ -171,8 +171,7 @@ impl Chunked {
     }
 
     pub fn take(&self, positions: &[u32]) -> Result<RecordBatch> {
-        let columns = (0..self.schema().fields().len()).map(self.picker(positions));
-        columns::batch(self.schema(), columns.collect::<Result<_>>()?)
+        columns::by_column(self.schema(), positions.len(), self.picker(positions))
     }
 }
 

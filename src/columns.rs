@@ -8,11 +8,10 @@ use arrow::array::{
     TimestampMicrosecondArray, UInt32Array, new_null_array,
 };
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{
-    CastOptions, can_cast_types, cast_with_options, concat_batches, filter_record_batch, take_record_batch,
-};
+use arrow::compute::{self, CastOptions, FilterBuilder, can_cast_types, cast_with_options, filter_record_batch};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, UInt64Type};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use rayon::prelude::*;
 
 use crate::chunked::Chunked;
 use crate::error::Result;
@@ -22,6 +21,8 @@ pub const TEXT: DataType = DataType::Utf8View;
 
 /// Rows that are handled at a time: few enough to stay in the processor's cache.
 pub const CHUNK_ROWS: usize = 32_768;
+/// Fewer rows are not worth waking another core for.
+const SHARED_ROWS: usize = 4 * CHUNK_ROWS;
 
 pub fn time_type() -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
@@ -69,7 +70,7 @@ pub fn unnamed(columns: Vec<ArrayRef>) -> Result<RecordBatch> {
 pub fn conform(rows: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let columns = schema.fields().iter().map(|field| match rows.column_by_name(field.name()) {
         Some(column) if can_cast_types(column.data_type(), field.data_type()) => {
-            Ok(arrow::compute::cast(column, field.data_type())?)
+            Ok(compute::cast(column, field.data_type())?)
         }
         _ => Ok(new_null_array(field.data_type(), rows.num_rows())),
     });
@@ -94,8 +95,29 @@ pub fn cast_exactly(column: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     Ok(cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })?)
 }
 
+/// `length` rows from `each` column's values. Many rows are made on all cores.
+pub fn by_column(
+    schema: &SchemaRef,
+    length: usize,
+    each: impl Fn(usize) -> Result<ArrayRef> + Sync + Send,
+) -> Result<RecordBatch> {
+    let all = 0..schema.fields().len();
+    let all: Result<_> =
+        if length < SHARED_ROWS { all.map(each).collect() } else { all.into_par_iter().map(each).collect() };
+    Ok(RecordBatch::try_new_with_options(
+        schema.clone(),
+        all?,
+        &RecordBatchOptions::new().with_row_count(Some(length)),
+    )?)
+}
+
 pub fn concat(schema: &SchemaRef, batches: &[RecordBatch]) -> Result<RecordBatch> {
-    Ok(concat_batches(schema, batches)?)
+    if batches.is_empty() {
+        return Ok(RecordBatch::new_empty(schema.clone()));
+    }
+    by_column(schema, row_count(batches), |at| {
+        Ok(compute::concat(&batches.iter().map(|rows| rows.column(at).as_ref()).collect::<Vec<_>>())?)
+    })
 }
 
 pub fn row_count(batches: &[RecordBatch]) -> usize {
@@ -118,7 +140,8 @@ pub fn mask(length: usize, test: impl FnMut(usize) -> bool) -> BooleanArray {
 
 /// The rows whose position passes `test`.
 pub fn keep(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<RecordBatch> {
-    Ok(filter_record_batch(rows, &mask(rows.num_rows(), test))?)
+    let filter = FilterBuilder::new(&mask(rows.num_rows(), test)).optimize().build();
+    by_column(rows.schema_ref(), filter.count(), |at| Ok(filter.filter(rows.column(at))?))
 }
 
 /// As [`keep`], but where the rows that pass lie in long runs, those are not copied.
@@ -132,7 +155,8 @@ pub fn keep_runs(rows: &RecordBatch, test: impl FnMut(usize) -> bool) -> Result<
 }
 
 pub fn take(rows: &RecordBatch, positions: impl Into<UInt32Array>) -> Result<RecordBatch> {
-    Ok(take_record_batch(rows, &positions.into())?)
+    let positions = positions.into();
+    by_column(rows.schema_ref(), positions.len(), |at| Ok(compute::take(rows.column(at), &positions, None)?))
 }
 
 /// A copy of the few rows at `positions`, which count through all of `batches`. There is at least one batch.
@@ -213,7 +237,7 @@ pub fn text_column<S: AsRef<str>>(values: impl IntoIterator<Item = Option<S>>) -
 pub fn choice_column(choices: &[&str], picks: impl Iterator<Item = usize>) -> ArrayRef {
     let choices = StringViewArray::from_iter_values(choices);
     let picks = UInt32Array::from_iter_values(picks.map(|pick| pick as u32));
-    arrow::compute::take(&choices, &picks, None).expect("string views can be taken")
+    compute::take(&choices, &picks, None).expect("string views can be taken")
 }
 
 pub fn repeated_text(text: &str, length: usize) -> ArrayRef {

@@ -51,9 +51,11 @@ pub fn step(
             before[group] += if row < values.num_rows() { 0 } else { *count };
         }
         for (sign, from, to) in [(1, &before, &after), (-1, &after, &before)] {
-            let crossing =
-                (0..from.len()).filter(|&group| from[group] == 0 && to[group] > 0).map(|group| groups.firsts[group]);
-            let crossing = columns::take(&values, crossing.collect::<Vec<_>>())?;
+            // In the order of the rows, the values are read from front to back.
+            let mut crosses = vec![false; values.num_rows()];
+            let crossing = (0..from.len()).filter(|&group| from[group] == 0 && to[group] > 0);
+            crossing.for_each(|group| crosses[groups.firsts[group] as usize] = true);
+            let crossing = keep(&values, |row| crosses[row])?;
             partials.push(
                 [
                     &crossing.columns()[..window.keys],
@@ -63,13 +65,12 @@ pub fn step(
             );
         }
         // Where nothing is ever withdrawn, that a value has come is all that matters.
-        let is_news: Vec<_> = before
-            .iter()
-            .zip(&after)
-            .map(|(before, after)| before != after && (*before == 0 || feeder.view.inputs[0].is_retractable()))
-            .collect();
-        let counted = [&columns::take(&rows, groups.firsts)?.columns()[..HEAD], &[integer_column(after)]].concat();
-        changed.push(keep(&columns::batch(&shape.schema, counted)?, |group| is_news[group])?);
+        let is_retractable = feeder.view.inputs[0].is_retractable();
+        let news =
+            (0..before.len()).filter(|&group| before[group] != after[group] && (before[group] == 0 || is_retractable));
+        let (firsts, counts): (Vec<_>, Vec<_>) = news.map(|group| (groups.firsts[group], after[group])).unzip();
+        let heads = columns::take(&rows.project(&Vec::from_iter(0..HEAD))?, firsts)?;
+        changed.push(columns::batch(&shape.schema, [heads.columns(), &[integer_column(counts)]].concat())?);
     }
     index.add_rows(tx, shape, &columns::concat(&shape.schema, &changed)?)?;
     Ok(partials)
