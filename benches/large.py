@@ -29,6 +29,7 @@ from common import (
 
 ROWS = ("backlog10", "backlog100", "nothing", "hundred", "lookup", "status", "reconcile", "duckdb", "late")
 REPEATS = 9
+STAGES = ("read", "dedup", "views", "write")
 LOOKUP = "SELECT * FROM hourly_revenue WHERE window_start = '2026-03-01T11:00:00Z'"
 
 
@@ -50,7 +51,9 @@ def backlog(table: Table, label: str, engine: Engine, now: datetime, *options: s
     cost = engine.run(now, *options)
     events = engine.value("SELECT sum(rows_read) FROM system.batches")
     nanoseconds = cost.seconds / events * 1e9
-    show(table, label, cost, f"{events:,} events, {nanoseconds:.0f} ns each")
+    [stages] = engine.rows(f"SELECT {', '.join(f'sum({stage}_seconds)' for stage in STAGES)} FROM system.batches")
+    each = ", ".join(f"{stage} {float(spent) / events * 1e9:.0f}" for stage, spent in zip(STAGES, stages, strict=True))
+    show(table, label, cost, f"{events:,} events, {nanoseconds:.0f} ns each: {each}")
     return nanoseconds
 
 
